@@ -1,0 +1,5 @@
+"""Fast attention for video diffusion transformers."""
+
+from vidattn.grid import Grid
+
+__all__ = ["Grid"]

@@ -1,0 +1,38 @@
+"""Where the video lies in a sequence of tokens."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import SymInt
+
+
+class Grid(NamedTuple):
+    """The video is tokens `start .. start + frames * height * width`, in frame, row, column order.
+
+    Every other token is context: all queries see it, and it sees all keys.
+    """
+
+    frames: int
+    height: int
+    width: int
+    start: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.frames * self.height * self.width
+
+
+GridLike = Grid | Sequence[int]
+
+
+def as_grid(name: str, value: GridLike, length: int) -> Grid:
+    """The argument `name` as a Grid that fits a sequence of `length` tokens."""
+    sizes = isinstance(value, Sequence) and all(isinstance(n, int | SymInt) and not isinstance(n, bool) for n in value)
+    if not sizes or len(value) != (4 if isinstance(value, Grid) else 3):
+        raise TypeError(f"{name} must be a Grid or three integers (frames, height, width), got {value!r}")
+    grid = Grid(*value)
+    if grid.frames < 1 or grid.height < 1 or grid.width < 1 or grid.start < 0:
+        raise ValueError(f"{name} must have sizes of at least 1 and a start of at least 0, got {grid}")
+    if grid.start + grid.tokens > length:
+        raise ValueError(f"{name} {grid} needs {grid.start + grid.tokens} tokens, but the sequence has {length}")
+    return grid
