@@ -1,0 +1,66 @@
+"""Refusals of wrong input, made before any launch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_SIZE = 256
+
+
+def check_tensor(name: str, value: object, layout: str) -> None:
+    """`layout` names the dimensions, as in "[B, S, H, D]"."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor {layout}, got {type(value).__name__}")
+    if value.ndim != layout.count(",") + 1:
+        raise ValueError(f"{name} must have the shape {layout}, got {list(value.shape)}")
+
+
+def check_device(name: str, value: Tensor, q: Tensor) -> None:
+    if value.device != q.device:
+        raise ValueError(f"{name} must be on q's device, {q.device}, got {value.device}")
+
+
+def check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None, scale: float | None = None) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x, "[B, S, H, D]")
+        check_device(name, x, q)
+        if x.dtype not in DTYPES:
+            raise TypeError(f"{name} must be float16, bfloat16 or float32, got {x.dtype}")
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
+        if not 1 <= x.shape[3] <= MAX_HEAD_SIZE:
+            raise ValueError(f"{name} must have a head size from 1 to {MAX_HEAD_SIZE}, got {x.shape[3]}")
+    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
+        raise ValueError(f"k must have the batch size and head size of q {list(q.shape)}, got {list(k.shape)}")
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v must have the batch size, length and heads of k {list(k.shape)}, got {list(v.shape)}")
+    if k.shape[2] == 0 or q.shape[2] == 0 or q.shape[2] % k.shape[2] != 0:
+        raise ValueError(f"k must have a number of heads that divides q's {q.shape[2]}, got {k.shape[2]}")
+    if key_mask is not None:
+        check_tensor("key_mask", key_mask, "[B, Sk]")
+        check_device("key_mask", key_mask, q)
+        if key_mask.dtype != torch.bool:
+            raise TypeError(f"key_mask must be bool, True where a key counts, got {key_mask.dtype}")
+        if key_mask.shape != k.shape[:2]:
+            raise ValueError(f"key_mask must have the shape [B, Sk] = {list(k.shape[:2])}, got {list(key_mask.shape)}")
+    if scale is not None:
+        check_number("scale", scale)
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Cast as SDPA does under autocast, where a norm or RoPE often leaves q and k in fp32 beside a 16-bit v."""
+    tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if not tensors or q.device.type == "meta" or not torch.is_autocast_enabled(q.device.type):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(q.device.type)
+    q, k, v = (x.to(dtype) if x.dtype in DTYPES else x for x in (q, k, v))
+    return q, k, v
