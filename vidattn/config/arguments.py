@@ -1,0 +1,120 @@
+"""Turns the keys of a config into the arguments of a constructor, guided by its annotations."""
+
+import inspect
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from torch import nn
+
+from vidattn.config.errors import Place, check_keys, show
+
+_PERCENT = re.compile(r"([-+]?(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}))\s*%")
+_SIZES = re.compile(r"\(?\s*\d{1,9}(?:\s*[x\N{MULTIPLICATION SIGN}*,]\s*\d{1,9})+\s*\)?", re.IGNORECASE)
+
+
+class Key(NamedTuple):
+    """One argument of a constructor. `adapter` is None where it has no usable annotation."""
+
+    adapter: TypeAdapter[Any] | None
+    default: Any
+
+
+def percent(text: str) -> Fraction | None:
+    """The exact share that `text` spells as a percentage, if it does."""
+    match = _PERCENT.fullmatch(text.strip())
+    return Fraction(match[1]) / 100 if match else None
+
+
+def arguments(cls: type[nn.Module], given: Mapping[Any, Any], place: Place) -> dict[str, Any]:
+    """The keys in `given`, converted for `cls`. Omitted keys stay omitted, since None may mean something else."""
+    keys, takes_others = _keys(cls)
+    if not takes_others:
+        check_keys(given, ["type", *keys], place)
+    for name, key in keys.items():
+        if key.default is inspect.Parameter.empty and name not in given and not takes_others:
+            raise place.error(f"the key {name!r} is missing")
+    return {name: _convert(value, keys[name], place / name) if name in keys else value for name, value in given.items()}
+
+
+@cache
+def _keys(cls: type[nn.Module]) -> tuple[dict[str, Key], bool]:
+    """The named arguments, and whether any other is taken. `**kwargs` is followed into the base classes."""
+    keys: dict[str, Key] = {}
+    takes_others = False
+    for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
+        if (constructor := vars(base).get("__init__")) is None:
+            continue
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        for parameter in parameters:
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                keys.setdefault(parameter.name, Key(_adapter(constructor, parameter), parameter.default))
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+        takes_others = True
+    return keys, takes_others
+
+
+def _adapter(constructor: Any, parameter: inspect.Parameter) -> TypeAdapter[Any] | None:
+    if parameter.annotation is parameter.empty:
+        return None
+    # One at a time, so that a name imported only for type checkers does not cost the other keys their checks.
+    holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+    try:
+        hint = typing.get_type_hints(holder, inspect.unwrap(constructor).__globals__, include_extras=True)["value"]
+    except NameError:
+        return None
+    if parameter.default is None:
+        hint = typing.Optional[hint]  # noqa: UP045 (not every annotation supports `|`)
+    try:
+        return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
+    except PydanticUserError:  # Dataclasses and models bring their own config.
+        return TypeAdapter(hint)
+
+
+def _convert(value: Any, key: Key, place: Place) -> Any:
+    if key.adapter is None:
+        kind = tuple if isinstance(key.default, tuple | list) else float if isinstance(key.default, float) else ()
+        return next((reading for reading in _readings(value) if isinstance(reading, kind)), value)
+    failures = []
+    for reading in _readings(value):
+        try:
+            result = key.adapter.validate_python(reading)
+        except ValidationError as error:
+            failures.append((reading, error.errors(include_url=False)[0]))
+            continue
+        # Pydantic reads false as 0, and `sparsity: no` must not pass for a number.
+        if _has_bool(reading) and not _has_bool(result):
+            raise place.error(f"expected a number, not true or false, got {show(value)}")
+        return result
+    failure = next((failure for reading, failure in failures if isinstance(reading, tuple)), failures[0][1])
+    if isinstance(value, str) and re.fullmatch(r"\d+,\d+\s*%?", value) and failure["type"].startswith("float"):
+        raise place.error(f"got {show(value)}: write the decimal point as in {value.replace(',', '.')}")
+    cause = "too few items" if failure["type"] == "missing" and isinstance(failure["loc"][-1], int) else failure["msg"]
+    raise place.error(f"{cause[0].lower()}{cause[1:]}, got {show(value)}")
+
+
+def _readings(value: Any) -> Iterator[Any]:
+    """The value itself, then what a person may have meant by it."""
+    yield value
+    if not isinstance(value, str):
+        return
+    text = value.strip().lower()
+    if (share := percent(text)) is not None:
+        yield float(share)
+    elif _SIZES.fullmatch(text):
+        yield tuple(int(size) for size in re.findall(r"\d+", text))
+    else:
+        yield text
+        if text == "none":
+            yield None
+
+
+def _has_bool(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return any(isinstance(item, bool) for item in items)

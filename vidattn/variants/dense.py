@@ -1,0 +1,41 @@
+"""Exact attention, by PyTorch's own kernels."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from vidattn.checks import autocast, check_inputs
+from vidattn.grid import GridLike, as_grid
+from vidattn.registry import Attention, register
+
+
+@register("dense")
+class Dense(Attention):
+    """`scaled_dot_product_attention`, bit for bit. The grids are checked, but change nothing."""
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        grid: GridLike | None = None,
+        key_grid: GridLike | None = None,
+        key_mask: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        q, k, v = autocast(q, k, v)
+        check_inputs(q, k, v, key_mask, scale)
+        if grid is not None:
+            as_grid("grid", grid, q.shape[1])
+        if key_grid is not None:
+            as_grid("key_grid", key_grid, k.shape[1])
+        mask = None
+        if key_mask is not None:
+            # A weight of 0 does not stop a NaN.
+            k, v = (x.where(key_mask[:, :, None, None], 0) for x in (k, v))
+            # Back ends disagree on a row with no key. Letting it see the zeroed keys gives 0 on all of them.
+            mask = (key_mask | ~key_mask.any(1, keepdim=True))[:, None, None]
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        # The branch turns a symbolic comparison into the plain bool that SDPA needs under torch.compile.
+        grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped).transpose(1, 2)
