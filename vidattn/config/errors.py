@@ -24,6 +24,10 @@ class Place:
     def __truediv__(self, key: str | int) -> "Place":
         return replace(self, path=(*self.path, key))
 
+    @property
+    def parent(self) -> "Place":
+        return replace(self, path=self.path[:-1])
+
     def error(self, cause: str) -> ConfigError:
         parents = (self.path[:n] for n in range(len(self.path), -1, -1))
         line = next((f":{self.lines[path]}" for path in parents if path in self.lines), "")

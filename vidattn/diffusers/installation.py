@@ -1,0 +1,164 @@
+"""A config installed in one transformer: its processors, and the hooks that direct them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from vidattn.config.rules import Config, Rule, Step
+from vidattn.diffusers.families import FAMILIES, family_of
+from vidattn.diffusers.processor import Call, Processor, unwrap, wrap
+from vidattn.diffusers.steps import Clock, UnknownStep
+
+_ATTRIBUTE = "_vidattn"
+
+
+class Installation:
+    """Building one changes nothing in the model and is all that can fail. `attach` then puts it in place.
+
+    It holds no reference to the model, so it forms no cycle that would keep the weights alive.
+    """
+
+    def __init__(self, model: Any, config: Config, pipeline: object | None) -> None:
+        self.family = family_of(model)
+        _refuse_context_parallelism(model)
+        self.layers = FAMILIES[self.family].layers(model)
+        self.rules = config.by_layer(len(self.layers), type(model).__name__)
+        self.processors = [_processor(layer, rules) for layer, rules in zip(self.layers, self.rules, strict=True)]
+        self.step_rule = next((rule for rules in self.rules for rule in rules if rule.steps is not None), None)
+        self.parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+        self.clock = Clock(pipeline)
+
+    @staticmethod
+    def of(model: nn.Module) -> "Installation | None":
+        return vars(model).get(_ATTRIBUTE)
+
+    def attach(self, model: nn.Module) -> None:
+        if (previous := self.of(model)) is not None:
+            previous.detach(model)
+        for layer, processor in zip(self.layers, self.processors, strict=True):
+            _set_processor(layer, processor)
+        self.hooks = (
+            model.register_forward_pre_hook(_before_forward, with_kwargs=True),
+            model.register_forward_hook(_after_forward, always_call=True),
+        )
+        setattr(model, _ATTRIBUTE, self)
+
+    def detach(self, model: Any) -> None:
+        for layer in self.layers:
+            _set_processor(layer, unwrap(layer.processor))
+        # Fusing projections puts the processors aside, and unfusing would bring ours back.
+        if put_aside := getattr(model, "original_attn_processors", None):
+            put_aside.update({name: unwrap(processor) for name, processor in put_aside.items()})
+        if isinstance(model._gradient_checkpointing_func, _Checkpoint):
+            model._gradient_checkpointing_func = model._gradient_checkpointing_func.inner
+        for hook in self.hooks:
+            hook.remove()
+        delattr(model, _ATTRIBUTE)
+
+    def begin(self, model: Any, inputs: dict[str, Any]) -> None:
+        """Decides what each layer does in this forward."""
+        _refuse_context_parallelism(model)
+        for number, (layer, processor) in enumerate(zip(self.layers, self.processors, strict=True)):
+            if layer.processor is not processor:
+                raise RuntimeError(
+                    f"the attention processor of layer {number} was replaced after vidattn.apply, as fusing or "
+                    "unfusing projections does in some models. Call vidattn.apply again, or vidattn.remove."
+                )
+        if "hidden_states" not in inputs:
+            raise TypeError(f"{type(model).__name__} was called without hidden_states")
+        grid = FAMILIES[self.family].grid(model.config, inputs)
+        step = self._step(inputs)
+        for rules, processor in zip(self.rules, self.processors, strict=True):
+            for rule, variant in zip(rules, processor.variants, strict=True):
+                if rule.steps is None or (step is not None and step in rule.steps):
+                    processor.call = Call(variant, grid)
+                    break
+        # Checked every time, because `enable_gradient_checkpointing` replaces the function.
+        if model.gradient_checkpointing and not isinstance(model._gradient_checkpointing_func, _Checkpoint):
+            model._gradient_checkpointing_func = _Checkpoint(model._gradient_checkpointing_func, self.processors)
+
+    def _step(self, inputs: dict[str, Any]) -> Step | None:
+        if self.step_rule is None:
+            return None
+        try:
+            return self.clock.read(inputs.get("timestep"))
+        except UnknownStep as why:
+            raise (self.step_rule.place.parent / "steps").error(
+                f"the step is unknown, because {why}. Call vidattn.set_step(model, step, total) first, "
+                "or pass the pipeline that you run to vidattn.apply."
+            ) from None
+
+
+# The hooks stay out of compiled code, which would otherwise be compiled again for every step.
+@torch.compiler.disable
+def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    installation = getattr(model, _ATTRIBUTE)
+    installation.begin(model, dict(zip(installation.parameters, args, strict=False)) | kwargs)
+
+
+@torch.compiler.disable
+def _after_forward(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    for processor in getattr(model, _ATTRIBUTE).processors:
+        processor.call = None
+
+
+class _Checkpoint:
+    """Stands in for the model's checkpoint function, so that a block is recomputed as it first ran."""
+
+    def __init__(self, inner: Callable[..., Any], processors: Sequence[Processor]) -> None:
+        self.inner = inner
+        self.processors = processors
+
+    def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(_Replay(block, self.processors), *args, **kwargs)
+
+
+class _Replay:
+    """A block, bound to the calls of the forward that is running now."""
+
+    def __init__(self, block: nn.Module, processors: Sequence[Processor]) -> None:
+        self.block = block
+        self.calls = [(processor, processor.call) for processor in processors]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        others = [(processor, processor.call) for processor, call in self.calls if processor.call is not call]
+        for processor, call in self.calls if others else ():
+            processor.call = call
+        try:
+            return self.block(*args, **kwargs)
+        finally:
+            for processor, call in others:
+                processor.call = call
+
+    def __getattr__(self, name: str) -> Any:
+        """A user's checkpoint function may look at the block."""
+        return getattr(self.block, name)
+
+
+def _processor(layer: Any, rules: list[Rule]) -> Processor:
+    processor = wrap(unwrap(layer.processor), [rule.build() for rule in rules])
+    processor.variants.train(layer.training)
+    processor.training = layer.training
+    # Offloaded weights rest on the meta device and quantised ones have 8 bits or fewer: a variant follows neither.
+    weight = next(layer.parameters())
+    if not weight.is_meta:
+        processor.variants.to(weight.device)
+    if weight.is_floating_point() and weight.element_size() > 1:
+        processor.variants.to(weight.dtype)
+    return processor
+
+
+def _set_processor(layer: Any, processor: Any) -> None:
+    del layer.processor  # PyTorch lets only a module overwrite a module.
+    layer.processor = processor
+
+
+def _refuse_context_parallelism(model: Any) -> None:
+    if getattr(model._parallel_config, "context_parallel_config", None) is not None:
+        raise NotImplementedError(
+            f"{type(model).__name__} has context parallelism enabled, which vidattn does not support: "
+            "each rank would attend to its own tokens only. Use one or the other."
+        )

@@ -1,0 +1,138 @@
+"""Runs a stock attention processor with a variant in place of its SDPA call.
+
+Projections, norms and RoPE stay diffusers' own, so one wrapper serves every model.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from vidattn.checks import autocast
+from vidattn.grid import Grid
+from vidattn.registry import Attention
+
+
+class Call(NamedTuple):
+    """What one layer does in one forward. It holds no step or layer number, which compiled code would guard on."""
+
+    variant: Attention
+    grid: Grid
+
+
+def _of_stock(name: str) -> property:
+    """Lets diffusers' setters reach the stock processor, so that their effect is there after `remove`."""
+    return property(lambda self: getattr(self.stock, name), lambda self, value: setattr(self.stock, name, value))
+
+
+class Processor(nn.Module):
+    """Stands in for `stock` in one layer. `call` is set before each forward of the model, and cleared after it."""
+
+    _attention_backend = _of_stock("_attention_backend")
+    _parallel_config = _of_stock("_parallel_config")
+
+    def __init__(self, stock: Any, variants: Sequence[Attention]) -> None:
+        super().__init__()
+        self.stock = stock
+        self.variants = nn.ModuleList(variants)
+        self.call: Call | None = None
+        native = copy.copy(stock)
+        native._attention_backend = AttentionBackendName.NATIVE  # The other back ends never call SDPA.
+        native._parallel_config = None
+        self.__dict__["native"] = native  # Never a submodule: any weights in it are those of `stock`.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.call is None:
+            raise RuntimeError(
+                "this attention layer ran outside a call of its transformer, so the video's grid is unknown. "
+                "Call model(...) rather than model.forward(...) or a block, "
+                "and checkpoint with model.enable_gradient_checkpointing()."
+            )
+        mode = _ReplaceSdpa(self.call)
+        with mode:
+            out = self.native(*args, **kwargs)
+        if not mode.replaced:
+            raise RuntimeError(
+                f"{type(self.stock).__name__} never called scaled_dot_product_attention, so the variant did not run. "
+                "Use the model's stock processor, or call vidattn.remove."
+            )
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self.stock),), self.__getstate__()
+
+
+def wrap(stock: Any, variants: Sequence[Attention]) -> Processor:
+    return _class_for(type(stock))(stock, variants)
+
+
+def unwrap(processor: Any) -> Any:
+    return processor.stock if isinstance(processor, Processor) else processor
+
+
+@functools.cache
+def _class_for(stock: type) -> type[Processor]:
+    """Diffusers drops every keyword that `processor.__call__` does not name, RoPE among them, so name the same."""
+
+    @functools.wraps(stock.__call__, assigned=(), updated=())
+    def call(self: Processor, *args: Any, **kwargs: Any) -> Any:
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    return type(Processor.__name__, (Processor,), {"__call__": call, "__module__": __name__})
+
+
+def _blank(stock: type) -> Processor:
+    """Lets pickle make an instance of a class that it cannot find by name."""
+    return object.__new__(_class_for(stock))
+
+
+class _ReplaceSdpa(TorchFunctionMode):
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.call = call
+        self.replaced = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            self.replaced = True
+            return self._attend(*args, **kwargs)
+        if func is Tensor.unflatten:  # Torch 2.11 cannot compile the method under a mode.
+            return torch.unflatten(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if dropout_p or is_causal:
+            raise ValueError(f"the variants have no dropout or causal mask, got {dropout_p=} and {is_causal=}")
+        # A mode sees the arguments before autocast does.
+        q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
+        if q.shape[1] != k.shape[1]:
+            raise ValueError(f"expected self-attention, got {q.shape[1]} queries and {k.shape[1]} keys")
+        out = self.call.variant(q, k, v, grid=self.call.grid, key_mask=_key_mask(attn_mask, k), scale=scale)
+        return out.transpose(1, 2)
+
+
+def _key_mask(mask: Tensor | None, k: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
+        raise ValueError(f"attention_mask must be bool [B, 1, 1, S], got {mask.dtype} {list(mask.shape)}")
+    return mask[:, 0, 0].expand(k.shape[:2])

@@ -1,0 +1,66 @@
+"""Finds the denoising step that a forward belongs to. Counting forwards cannot: guidance takes one or two."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from vidattn.config.rules import Step
+
+
+class UnknownStep(Exception):
+    """Its message says why."""
+
+
+class Clock:
+    """The step that the caller set, or else the position of the pipeline's scheduler."""
+
+    def __init__(self, pipeline: object | None) -> None:
+        # Weak, so that `del pipe` frees the weights at once.
+        self.pipeline = None if pipeline is None else weakref.ref(pipeline)
+        self.explicit: Step | None = None
+
+    def read(self, timestep: Any) -> Step:
+        if self.explicit is not None:
+            return self.explicit
+        # Looked up each time, because users swap schedulers.
+        scheduler = getattr(self.pipeline and self.pipeline(), "scheduler", None)
+        if scheduler is None:
+            raise UnknownStep("this transformer follows no pipeline")
+        order = getattr(scheduler, "order", 1)  # Heun calls the model twice in every step but the last.
+        return Step(_position(scheduler, timestep, order) // order, -(-len(scheduler.timesteps) // order))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"pipeline": None, "explicit": self.explicit}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Clock":
+        """A copied pipeline follows its own scheduler. A transformer copied alone follows none."""
+        pipeline = self.pipeline and self.pipeline()
+        clock = Clock(None if pipeline is None else memo.get(id(pipeline)))
+        clock.explicit = self.explicit
+        return clock
+
+
+def _position(scheduler: Any, timestep: Any, order: int) -> int:
+    """The index into `scheduler.timesteps`. Only a scheduler that keeps no index costs a host sync."""
+    timesteps = getattr(scheduler, "timesteps", None)
+    # Until `set_timesteps`, a scheduler holds its training schedule.
+    if timesteps is None or (
+        getattr(scheduler, "num_inference_steps", None) is None
+        and len(timesteps) == scheduler.config.get("num_train_timesteps")
+    ):
+        raise UnknownStep("the pipeline's scheduler has not started")
+    for name in ("step_index", "begin_index"):
+        if (index := getattr(scheduler, name, None)) is not None:
+            if index >= len(timesteps):
+                raise UnknownStep("the pipeline's scheduler has finished")
+            return int(index)
+    if timestep is None:
+        raise UnknownStep("the transformer was given no timestep")
+    # Conditioning tokens have timesteps of their own, which are lower.
+    now = torch.as_tensor(timestep).detach().max()
+    # Some pipelines round the timestep to 16 bits, so round the schedule alike.
+    schedule = torch.as_tensor(timesteps).to(now.device, now.dtype)
+    distance = (schedule.float() - now.float()).abs()
+    # A second-order schedule lists each timestep twice, and a step starts at the second.
+    return -(-int(distance.argmin()) // order) * order
