@@ -86,7 +86,8 @@ def build_at(config: Any, place: Place) -> Attention:
     name = config["type"]
     cls = VARIANTS.get(name.strip().lower()) if isinstance(name, str) else None
     if cls is None:
-        raise (place / "type").error(f"unknown type {show(name)}. {suggest(name, sorted(VARIANTS), 'types')}")
+        cause = "no type is given" if name is None else f"unknown type {show(name)}"
+        raise (place / "type").error(f"{cause}. {suggest(name, sorted(VARIANTS), 'types')}")
     given = arguments(cls, {key: value for key, value in config.items() if key != "type"}, place)
     try:
         # Every layer is built from the same mapping, and must not share its lists with the others.

@@ -31,7 +31,7 @@ def percent(text: str) -> Fraction | None:
     return Fraction(match[1]) / 100 if match else None
 
 
-def arguments(cls: type[nn.Module], given: Mapping[Any, Any], place: Place) -> dict[str, Any]:
+def arguments(cls: type, given: Mapping[Any, Any], place: Place) -> dict[str, Any]:
     """The keys in `given`, converted for `cls`. Omitted keys stay omitted, since None may mean something else."""
     keys, takes_others = _keys(cls)
     if not takes_others:
@@ -43,7 +43,7 @@ def arguments(cls: type[nn.Module], given: Mapping[Any, Any], place: Place) -> d
 
 
 @cache
-def _keys(cls: type[nn.Module]) -> tuple[dict[str, Key], bool]:
+def _keys(cls: type) -> tuple[dict[str, Key], bool]:
     """The named arguments, and whether any other is taken. `**kwargs` is followed into the base classes."""
     keys: dict[str, Key] = {}
     takes_others = False

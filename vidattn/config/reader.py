@@ -180,6 +180,8 @@ class _Document:
         cause = error.problem
         if re.match(r" *\t", lines[line]):
             cause = "indent with spaces, not tabs"
+        elif lines[line].startswith("```"):
+            cause = "remove the ``` lines, which belong to Markdown"
         elif error.context and error.context_mark:
             cause = f"{cause}, {error.context} that starts on line {error.context_mark.line + 1}"
         return ConfigError(f"{self.path}:{line + 1}: not valid YAML: {cause}")

@@ -1,7 +1,7 @@
 """A config as rules: which variant runs in which layer, at which step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -83,10 +83,14 @@ def _rules(data: Any, place: Place) -> list[Rule]:
         raise (place / "version").error(f"this release reads version 1, got {show(data['version'])}")
     check_keys(data, ["version", "attention", "overrides"], place)
     overrides = [] if data.get("overrides") is None else data["overrides"]
-    if not isinstance(overrides, list | tuple):
+    if not _is_list(overrides):
         raise (place / "overrides").error(f"expected a list, each item starting with '- ', got {show(overrides)}")
     default = Rule(_attention(data, place), place / "attention")
     return [default, *(_override(item, place / "overrides" / n) for n, item in enumerate(overrides))]
+
+
+def _is_list(data: Any) -> bool:
+    return isinstance(data, Sequence) and not isinstance(data, str | bytes)
 
 
 def _attention(data: Mapping[str, Any], place: Place) -> Any:
@@ -108,7 +112,7 @@ def _override(data: Any, place: Place) -> Rule:
 
 
 def _layers(data: Any, place: Place) -> tuple[int, ...]:
-    layers = tuple(data) if isinstance(data, list | tuple | range) else (data,)
+    layers = tuple(data) if _is_list(data) else (data,)
     if not layers:
         raise place.error("expected at least one layer")
     for position, layer in enumerate(layers):

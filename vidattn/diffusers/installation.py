@@ -9,7 +9,7 @@ from torch import nn
 
 from vidattn.config.rules import Config, Rule, Step
 from vidattn.diffusers.families import FAMILIES, family_of
-from vidattn.diffusers.processor import Call, Processor, unwrap, wrap
+from vidattn.diffusers.processor import Call, Processor, as_shape, unwrap, wrap
 from vidattn.diffusers.steps import Clock, UnknownStep
 
 _ATTRIBUTE = "_vidattn"
@@ -69,7 +69,7 @@ class Installation:
                 )
         if "hidden_states" not in inputs:
             raise TypeError(f"{type(model).__name__} was called without hidden_states")
-        grid = FAMILIES[self.family].grid(model.config, inputs)
+        grid = as_shape(FAMILIES[self.family].grid(model.config, inputs), inputs["hidden_states"].device)
         step = self._step(inputs)
         for rules, processor in zip(self.rules, self.processors, strict=True):
             for rule, variant in zip(rules, processor.variants, strict=True):

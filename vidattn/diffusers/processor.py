@@ -22,8 +22,17 @@ from vidattn.registry import Attention
 class Call(NamedTuple):
     """What one layer does in one forward. It holds no step or layer number, which compiled code would guard on."""
 
-    variant: Attention
-    grid: Grid
+    variant: nn.Module
+    grid: Tensor  # See `as_shape`.
+
+
+def as_shape(grid: Grid, device: torch.device) -> Tensor:
+    """The grid as the shape of a tensor with no elements.
+
+    torch.compile lets a shape vary, but takes an integer that it reaches through a module for a constant:
+    it would compile again for each size of video, and give up at the ninth.
+    """
+    return torch.empty(0, *grid, device=device)
 
 
 def _of_stock(name: str) -> property:
@@ -34,6 +43,7 @@ def _of_stock(name: str) -> property:
 class Processor(nn.Module):
     """Stands in for `stock` in one layer. `call` is set before each forward of the model, and cleared after it."""
 
+    native: Callable[..., Any]
     _attention_backend = _of_stock("_attention_backend")
     _parallel_config = _of_stock("_parallel_config")
 
@@ -69,7 +79,8 @@ class Processor(nn.Module):
 
 
 def wrap(stock: Any, variants: Sequence[Attention]) -> Processor:
-    return _class_for(type(stock))(stock, variants)
+    kind: type = type(stock)
+    return _class_for(kind)(stock, variants)
 
 
 def unwrap(processor: Any) -> Any:
@@ -126,7 +137,8 @@ class _ReplaceSdpa(TorchFunctionMode):
         q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
         if q.shape[1] != k.shape[1]:
             raise ValueError(f"expected self-attention, got {q.shape[1]} queries and {k.shape[1]} keys")
-        out = self.call.variant(q, k, v, grid=self.call.grid, key_mask=_key_mask(attn_mask, k), scale=scale)
+        grid = Grid(*self.call.grid.shape[1:])
+        out = self.call.variant(q, k, v, grid=grid, key_mask=_key_mask(attn_mask, k), scale=scale)
         return out.transpose(1, 2)
 
 
