@@ -1,0 +1,127 @@
+"""Compiled and checkpointed models run the right variant in each layer and step."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import vidattn
+from tests import tiny_models
+from tests.diffusers.probes import fingerprint, marking, run
+from tests.tiny_models import MODELS
+
+# Step 0 has one variant in both layers. The others have one for each layer.
+CONFIG = {
+    "attention": marking(0.5),
+    "overrides": [{"layers": [1], "attention": marking(-1)}, {"steps": {"first": 1}, "attention": {"type": "dense"}}],
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def _at_each_step(model, inputs, total):
+    outputs = []
+    for step in range(total):
+        vidattn.set_step(model, step, total)
+        outputs.append(run(model, inputs))
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "graphs"),
+    [("wan", "wrapped", 2), ("wan", "blocks", 3), ("hunyuan", "wrapped", 2), ("cogvideox", "in place", 2)],
+)
+def test_fullgraph_compiles_once_for_each_setting(name, how, graphs):
+    model, inputs = MODELS[name]()
+    vidattn.apply(model, CONFIG)
+    eager = _at_each_step(model, inputs, 12)
+    assert not torch.allclose(eager[0], eager[1])
+    counter = CompileCounterWithBackend("eager")
+    if how == "wrapped":
+        model = torch.compile(model, backend=counter, fullgraph=True)
+    else:
+        (model.compile_repeated_blocks if how == "blocks" else model.compile)(backend=counter, fullgraph=True)
+    torch.testing.assert_close(_at_each_step(model, inputs, 12), eager)
+    assert counter.frame_count == graphs
+
+
+def test_apply_and_remove_reach_a_model_that_is_already_compiled():
+    model, inputs = tiny_models.ltx()
+    stock = run(model, inputs)
+    vidattn.apply(model, marking(2))
+    marked = run(model, inputs)
+    vidattn.remove(model)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(run(compiled, inputs), stock)
+    vidattn.apply(compiled, marking(2))
+    torch.testing.assert_close(run(compiled, inputs), marked)
+    vidattn.remove(compiled)
+    torch.testing.assert_close(run(compiled, inputs), stock)
+
+
+def test_layers_and_video_sizes_share_the_graphs_of_bsa():
+    model, _ = tiny_models.wan()
+    batches = [tiny_models.wan((n, n + 5, 6 + n % 3))[1] for n in (3, 4, 5, 6)]
+    vidattn.apply(model, "bsa")
+    eager = [run(model, inputs) for inputs in batches]
+    counter = CompileCounterWithBackend("aot_eager")
+    model.compile_repeated_blocks(backend=counter, fullgraph=True)
+    torch.testing.assert_close([run(model, inputs) for inputs in batches], eager)
+    assert counter.frame_count == 2  # One for the first size, one for any size.
+
+
+def _gradients(model, batches):
+    """Of one backward after a forward for each batch, each at a step of its own."""
+    model.zero_grad()
+    loss = 0
+    for step, inputs in enumerate(batches):
+        vidattn.set_step(model, len(batches) - 1 - step, len(batches))
+        loss = loss + model(**inputs)[0].square().mean()
+    loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def _reentrant(block, *args):
+    assert block.attn1.heads == 2
+    return torch.utils.checkpoint.checkpoint(block, *args, use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [*((name, None) for name in ("wan", "hunyuan", "cogvideox", "ltx", "mochi")), ("wan", _reentrant)],
+)
+def test_checkpointing_recomputes_each_forward_under_its_own_grid_and_step(name, function):
+    model, inputs = MODELS[name]((2, 4, 6))
+    batches = [inputs, MODELS[name]((2, 6, 4))[1], inputs]
+    vidattn.apply(model.train(), CONFIG)
+    expected = _gradients(model, batches)
+    for _ in range(2):  # Enabling it again replaces the function.
+        model.enable_gradient_checkpointing(function)
+        torch.testing.assert_close(_gradients(model, batches), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["blocks", "whole"])
+def test_checkpointing_when_compiled(how):
+    model, inputs = tiny_models.wan()
+    vidattn.apply(model.train(), CONFIG)
+    expected = _gradients(model, [inputs, inputs])
+    model.enable_gradient_checkpointing()
+    if how == "blocks":
+        model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    else:
+        model.compile(backend="aot_eager")
+    torch.testing.assert_close(_gradients(model, [inputs, inputs]), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_bsa_trains_as_stock_at_sparsity_0_and_remove_restores_checkpointing():
+    model, inputs = tiny_models.hunyuan((3, 7, 8))
+    model.enable_gradient_checkpointing()
+    before = fingerprint(model)
+    model(**inputs)[0].square().mean().backward()
+    stock = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    vidattn.apply(model, {"type": "bsa", "sparsity": 0})
+    torch.testing.assert_close(_gradients(model, [inputs]), stock, atol=1e-4, rtol=1e-2)
+    vidattn.remove(model)
+    assert fingerprint(model) == before

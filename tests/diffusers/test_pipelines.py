@@ -1,0 +1,155 @@
+"""Whole pipelines against stock, and the step that each forward is taken for."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+
+import vidattn
+from tests import tiny_models
+from tests.diffusers.probes import SEEN, recording, run, tags
+from tests.tiny_models import GRID, PIPELINES, TEXT, generate
+from vidattn import ConfigError, Grid
+from vidattn.config.reader import presets
+
+# Layer 1 records the number of the step. Layer 0 adds nothing to the tags.
+BY_STEP = {
+    "attention": recording(),
+    "overrides": [{"steps": {"from": n}, "layers": [1], "attention": recording(str(n))} for n in range(8)],
+}
+GUIDED = "00112233"
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_equals_stock_with_the_right_grid_and_steps(name):
+    pipe, arguments = PIPELINES[name]()
+    stock = generate(pipe, arguments)
+    vidattn.apply(pipe, BY_STEP)
+    assert torch.equal(generate(pipe, arguments), stock)
+    start = TEXT if name.startswith("cogvideox") else 2 * 4 * 6 if name == "ltx_condition" else 0
+    assert {seen.grid for seen in SEEN} == {Grid(*GRID, start)}
+    assert tags() == ("44556677" if name == "wan_video" else GUIDED if name.startswith(("wan", "mochi")) else "0123")
+    vidattn.remove(pipe)
+    assert torch.equal(generate(pipe, arguments), stock)
+    assert not SEEN
+
+
+def test_ltx_long_video_restarts_its_steps_in_each_window():
+    pipe, arguments = tiny_models.ltx_pipeline()
+    pipe = diffusers.LTXI2VLongMultiPromptPipeline(**pipe.components)
+    pipe.set_progress_bar_config(disable=True)
+    text = arguments["prompt_embeds"], arguments["prompt_attention_mask"]
+    pipe.encode_prompt = lambda **_: (*text, None, None)  # This pipeline takes no embeddings.
+    arguments = dict(prompt="", height=128, width=192, num_frames=41, num_inference_steps=4)
+    arguments |= dict(temporal_tile_size=32, temporal_overlap=16)
+    stock = generate(pipe, arguments)
+    vidattn.apply(pipe, BY_STEP)
+    assert torch.equal(generate(pipe, arguments), stock)
+    # The second window also holds the two frames of overlap, after its own four.
+    assert {(seen.grid, seen.q.shape[1]) for seen in SEEN} == {(Grid(4, 4, 6), 4 * 24), (Grid(4, 4, 6), 6 * 24)}
+    assert tags() == "012" * 2
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_generates(preset):
+    pipe, arguments = tiny_models.wan_pipeline()
+    arguments |= dict(height=128, width=192, guidance_scale=1.0)
+    stock = generate(pipe, arguments)
+    vidattn.apply(pipe, preset)
+    latents = generate(pipe, arguments)
+    assert latents.isfinite().all()
+    assert torch.allclose(latents, stock, atol=1e-4, rtol=0) == (preset == "dense")
+
+
+def test_shares_count_steps_not_model_calls_under_a_scheduler_swapped_in_later():
+    pipe, arguments = tiny_models.cogvideox_pipeline()
+    last_half = {"steps": {"last": "50%"}, "layers": [1], "attention": recording("b")}
+    vidattn.apply(pipe, {"attention": recording(), "overrides": [BY_STEP["overrides"][0], last_half]})
+    pipe.scheduler = diffusers.HeunDiscreteScheduler()
+    generate(pipe, arguments)
+    assert tags() == "00" + "00" + "bb" + "b"
+
+
+def test_a_timestep_rounded_to_bf16_finds_its_step_in_a_hand_written_loop():
+    pipe, _ = tiny_models.cogvideox_pipeline()
+    _, inputs = tiny_models.cogvideox()
+    vidattn.apply(pipe, BY_STEP)
+    pipe.scheduler.set_timesteps(7)
+    for timestep in pipe.scheduler.timesteps.to(tiny_models.DEVICE, torch.bfloat16):
+        run(pipe.transformer, inputs | dict(timestep=timestep.expand(2)))
+    assert tags() == "0123456"
+
+
+def test_a_set_step_wins_until_it_is_cleared():
+    pipe, arguments = tiny_models.wan_22_pipeline()
+    vidattn.apply(pipe, BY_STEP)
+    vidattn.set_step(pipe, 6, 8)
+    generate(pipe, arguments)
+    assert tags() == "6" * 8
+    vidattn.set_step(pipe, None)
+    generate(pipe, arguments)
+    assert tags() == GUIDED
+
+
+def test_an_idle_scheduler_gives_no_step():
+    pipe, arguments = tiny_models.wan_pipeline()
+    _, inputs = tiny_models.wan()
+    vidattn.apply(pipe, BY_STEP)
+    with pytest.raises(ConfigError, match="has not started"):
+        run(pipe.transformer, inputs)
+    generate(pipe, arguments)
+    with pytest.raises(ConfigError, match="has finished"):
+        run(pipe.transformer, inputs)
+
+
+def test_a_bare_transformer_needs_its_step():
+    model, inputs = tiny_models.wan()
+    with pytest.raises(ValueError, match="no config applied"):
+        vidattn.set_step(model, 0, 4)
+    vidattn.apply(model, BY_STEP)
+    with pytest.raises(ConfigError, match=r"overrides\[7\].steps: the step is unknown.*set_step"):
+        run(model, inputs)
+    vidattn.set_step(model, torch.tensor(3), 4)
+    run(model, inputs)
+    assert tags() == "3"
+    for step, total, error in [(4, 4, ValueError), (-1, 4, ValueError), (0.5, 4, TypeError), (1, None, TypeError)]:
+        with pytest.raises(error, match="must be"):
+            vidattn.set_step(model, step, total)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_clean_run_follows_an_exception(error):
+    pipe, arguments = tiny_models.wan_pipeline()
+    stock = generate(pipe, arguments)
+    vidattn.apply(pipe, BY_STEP)
+
+    def fail(*_):
+        if len(SEEN) > 8:
+            raise error
+
+    hook = pipe.transformer.blocks[1].attn1.to_q.register_forward_hook(fail)
+    with pytest.raises(error):
+        generate(pipe, arguments)
+    hook.remove()
+    assert tags() == "0011"
+    assert torch.equal(generate(pipe, arguments), stock)
+    assert tags() == GUIDED
+
+
+def test_a_copied_pipeline_follows_its_own_scheduler():
+    pipe, arguments = tiny_models.wan_pipeline()
+    vidattn.apply(pipe, BY_STEP)
+    twin = copy.deepcopy(pipe)
+    vidattn.remove(pipe)
+    assert torch.equal(generate(twin, arguments), generate(pipe, arguments))
+    assert tags() == GUIDED
+
+
+def test_a_pipeline_with_only_its_second_transformer():
+    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe.register_modules(transformer=None)
+    pipe.register_to_config(boundary_ratio=1.5)
+    vidattn.apply(pipe, BY_STEP)
+    generate(pipe, arguments)
+    assert tags() == GUIDED

@@ -1,0 +1,230 @@
+"""Reading configs as people type them, and resolving their rules."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import vidattn
+from vidattn import ConfigError, registry
+from vidattn.config.reader import presets, read
+from vidattn.config.rules import Step, load
+
+ROOT = Path(__file__).parents[1]
+
+CLEAN = """\
+attention:
+  type: sample
+  sparsity: 0.75
+  chunk: [4, 4, 4]
+overrides:
+  - steps: {first: 20%}
+    attention: {type: dense}
+  - layers: [0, -1]
+    attention: {type: dense}
+"""
+
+
+class Sample(vidattn.Attention):
+    def __init__(self, sparsity: float = 0.5, chunk: tuple[int, int, int] = (1, 1, 1)):
+        super().__init__()
+        if not 0 <= sparsity < 1:
+            raise ValueError(f"sparsity must be below 1, got {sparsity}")
+        self.keys = sparsity, chunk
+
+
+@pytest.fixture(autouse=True)
+def _sample(monkeypatch):
+    monkeypatch.setitem(registry.VARIANTS, "sample", Sample)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="mine.yaml"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def _meaning(source):
+    rules = load(source).rules
+    return [(type(rule.build()), getattr(rule.build(), "keys", None), rule.steps, rule.layers) for rule in rules]
+
+
+FORMS = {
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "legacy comment": ("# caf\xe9\n" + CLEAN).encode("cp1252"),
+    "no-break spaces": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
+    "trailing blanks": CLEAN.replace("\n", " \t\n"),
+    "document marks": f"---\n{CLEAN}---\n",
+    "version": "version: 1\n" + CLEAN,
+    "capitals": CLEAN.replace("sample", "SAMPLE").replace("dense", "Dense"),
+    "percent": CLEAN.replace("0.75", "75%"),
+    "exponent": CLEAN.replace("0.75", "75e-2"),
+    "quoted": CLEAN.replace("0.75", "'.75'").replace("20%", '"20 %"'),
+    "times": CLEAN.replace("[4, 4, 4]", "4x4x4"),
+    "commas": CLEAN.replace("[4, 4, 4]", "4, 4, 4"),
+    "share as a decimal": CLEAN.replace("20%", "0.2"),
+    "type alone": CLEAN.replace("{type: dense}", "dense"),
+    "alias": CLEAN.replace("{type: dense}", "&d {type: dense}", 1).replace(": {type: dense}", ": *d"),
+    "merge": CLEAN.replace("  type: sample", "  <<: {type: sample, sparsity: 0.1}"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_means_what_the_clean_file_does(write, form):
+    clean = _meaning(write(CLEAN))
+    assert clean[0][1] == (0.75, (4, 4, 4))
+    assert _meaning(str(write(FORMS[form], "other.yml"))) == clean
+
+
+def test_numbers_are_decimal(write):
+    assert read(write("a: [010, 08, 1_000, 1e3, 1:30, no, ~, '1']"))[0] == {
+        "a": [10, 8, 1000, 1e3, "1:30", False, None, "1"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "cause"),
+    [
+        ("sparsity", "sparsty", 3, "attention.sparsty: unknown key 'sparsty'. Did you mean 'sparsity'?"),
+        ("0.75", "75", 3, "attention.sparsity: sparsity must be below 1, got 75"),
+        ("0.75", "no", 3, "not true or false"),
+        ("0.75", "0,75", 3, "as in 0.75"),
+        ("chunk: [4, 4, 4]", "sparsity: 0.5", 4, "'sparsity' is repeated from line 3"),
+        ("[4, 4, 4]", "4x4", 4, "too few items"),
+        ("sample", "smaple", 2, "Did you mean 'sample'?"),
+        ("overrides", "override", 5, "Did you mean 'overrides'?"),
+        ("layers", "layer", 8, "Did you mean 'layers'?"),
+        ("[0, -1]", "[0,\n       2]", 9, "overrides[1].layers[1]: Toy has no layer 2. Its layers are 0 to 1"),
+        ("[0, -1]", "[-3]", 8, "no layer -3"),
+        ("[0, -1]", "0-1", 8, "expected layer numbers"),
+        ("[0, -1]", "[]", 8, "at least one layer"),
+        ("- layers: [0, -1]\n    ", "- ", 8, "needs 'steps', 'layers' or both"),
+        ("20%", "120%", 6, "overrides[0].steps.first: expected a count of steps"),
+        ("20%", "-1", 6, "expected a count of steps"),
+        ("20%", "2.5", 6, "expected a count of steps"),
+        ("20%", "1, last: 1", 6, "either 'first', or 'last'"),
+        ("first: 20%", "from: 5, to: 5", 6, "'from' must be below 'to'"),
+        ("first: 20%", "first:20%", 6, "space after the colon"),
+        ("{first: 20%}", "10", 6, "expected a mapping with keys among first, last, from, to"),
+        ("    attention: {type: dense}\n  -", "  -", 6, "'attention' is missing"),
+        ("attention:\n", "version: 2\nattention:\n", 1, "reads version 1, got 2"),
+        ("  chunk", "\tchunk", 4, "spaces, not tabs"),
+        ("[4, 4, 4]", "[4, 4, 4", 5, "that starts on line 4"),
+        ("overrides:", "---\noverrides:", 5, "a second document"),
+        ("0.75", "*nowhere", 3, "no complete anchor"),
+        ("0.75", "&self [*self]", 3, "no complete anchor"),
+        ("0.75", "0.\x0175", 3, "not a text file"),
+        ("0.75", "!!python/name:math.pi ''", 3, "is not allowed"),
+        ("sparsity", "[a]", 3, "a key must be a plain name"),
+        (CLEAN, f"```yaml\n{CLEAN}```\n", 1, "belong to Markdown"),
+        (" sample", "", 2, "no type is given"),
+        (CLEAN, "", 1, "empty"),
+        (CLEAN, "# nothing yet\n", 1, "empty"),
+        (CLEAN, "- dense\n", 1, "expected a mapping"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file_and_line(write, old, new, line, cause):
+    path = write(CLEAN.replace(old, new, 1))
+    with pytest.raises(ConfigError, match=f"^{re.escape(str(path))}:{line}: .*{re.escape(cause)}"):
+        load(path).by_layer(2, "Toy")
+
+
+def test_a_tag_runs_no_code(write, tmp_path):
+    with pytest.raises(ConfigError, match="not allowed"):
+        load(write(f"attention: !!python/object/apply:os.mkdir ['{tmp_path / 'made'}']"))
+    assert not (tmp_path / "made").exists()
+
+
+HUGE = {
+    "larger than 1 MB": CLEAN + "#" * 1_000_000,
+    "levels deep|nesting depth": "a: " + "[" * 400_000,
+    "nested more than": "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)),
+    "aliases expanded": "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20)),
+    "values": "a: [" + "1," * 400_000 + "]",
+}
+
+
+@pytest.mark.parametrize("cause", HUGE)
+def test_a_file_that_blows_up_is_refused_at_once(write, cause):
+    path, start = write(HUGE[cause]), time.process_time()
+    with pytest.raises(ConfigError, match=cause):
+        load(path)
+    assert time.process_time() - start < 2
+
+
+def test_what_is_no_config_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"^longact: no such file or preset\. Did you mean 'longcat'"):
+        load("longact")
+    with pytest.raises(ConfigError, match="a folder"):
+        load(tmp_path)
+    with pytest.raises(TypeError, match="config must be"):
+        load(None)
+
+
+@pytest.mark.parametrize(
+    ("steps", "total", "expected"),
+    [
+        ({"first": "20%"}, 50, range(10)),
+        ({"first": "20%"}, 4, [0]),
+        ({"first": "20%"}, 2, []),
+        ({"first": "25%"}, 10, range(3)),  # Halves round up.
+        ({"first": 0.29}, 50, range(15)),  # In floats, 0.29 * 50 is below 14.5.
+        ({"first": 1}, 4, [0]),
+        ({"first": 9}, 4, range(4)),
+        ({"last": 2}, 5, [3, 4]),
+        ({"last": "10%"}, 30, [27, 28, 29]),
+        ({"from": 1, "to": 3}, 5, [1, 2]),
+        ({"from": 1, "to": "50%"}, 8, [1, 2, 3]),
+        ({"from": "50%"}, 4, [2, 3]),
+        ({"to": 2}, 4, [0, 1]),
+    ],
+)
+def test_which_steps_a_rule_holds(steps, total, expected):
+    rule = load({"attention": "dense", "overrides": [{"steps": steps, "attention": "dense"}]}).rules[1]
+    assert [n for n in range(total) if Step(n, total) in rule.steps] == list(expected)
+
+
+def test_the_last_match_wins():
+    wheres = [{"steps": {"first": 1}}, {"layers": [0, -3]}, {"layers": -1, "steps": {"last": 1}}]
+    config = load({"attention": "dense", "overrides": [where | {"attention": "dense"} for where in wheres]})
+    assert [list(map(config.rules.index, rules)) for rules in config.by_layer(3, "Toy")] == [[2], [1, 0], [3, 1, 0]]
+
+
+def test_presets_are_found_by_name_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dense").write_text("not a config")
+    assert {"bsa", "bsa-warmup", "dense", "longcat"} <= presets().keys()
+    assert read("Dense")[0] == {"attention": {"type": "dense"}}
+    assert read("longcat")[0] == {"attention": {"type": "bsa", "sparsity": 0.9375, "chunk": [4, 4, 4]}}
+    assert read("bsa")[0] == {"attention": {"type": "bsa", "sparsity": 0.875, "chunk": [4, 4, 8]}}
+
+
+def test_bsa_refuses_a_percentage_without_its_sign(write):
+    with pytest.raises(ConfigError, match=r"mine\.yaml:3: attention\.sparsity: .*75"):
+        load(write(CLEAN.replace("sample", "bsa").replace("0.75", "75")))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("hatchling") is None, reason="building the wheel needs hatchling")
+def test_a_wheel_carries_its_presets(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    code = (
+        "from vidattn.config import reader, rules\n"
+        "for name in reader.presets(): print(rules.load(name).rules[0].place.source)"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    assert found.splitlines() == [str(tmp_path / "site/vidattn/presets" / f"{name}.yaml") for name in presets()]
