@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test compile
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/generate.py --compare --output outputs/demo.mp4
@@ -11,6 +11,9 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
+
+compile: .venv/test.installed
+	$(BIN)/python -m tests.cross_compile
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

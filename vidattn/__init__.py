@@ -2,15 +2,29 @@
 
 from typing import TYPE_CHECKING, Any
 
+from vidattn import compat as compat
 from vidattn import variants as variants
 from vidattn.config.errors import ConfigError
+from vidattn.functional import attention
 from vidattn.grid import Grid
+from vidattn.patterns import BlockPattern
 from vidattn.registry import Attention, build, register
 
 if TYPE_CHECKING:
     from vidattn.diffusers.api import apply, remove, set_step
 
-__all__ = ["Attention", "ConfigError", "Grid", "apply", "build", "register", "remove", "set_step"]
+__all__ = [
+    "Attention",
+    "BlockPattern",
+    "ConfigError",
+    "Grid",
+    "apply",
+    "attention",
+    "build",
+    "register",
+    "remove",
+    "set_step",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
+BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
 def check_tensor(name: str, value: object, layout: str) -> None:
@@ -27,6 +28,13 @@ def check_number(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
+
+
+def check_block_size(name: str, value: object) -> None:
+    if not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value not in BLOCK_SIZES:
+        raise ValueError(f"{name} must be 16, 32, 64, 128 or 256 tokens, got {value}")
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None, scale: float | None = None) -> None:

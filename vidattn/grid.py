@@ -36,3 +36,13 @@ def as_grid(name: str, value: GridLike, length: int) -> Grid:
     if grid.start + grid.tokens > length:
         raise ValueError(f"{name} {grid} needs {grid.start + grid.tokens} tokens, but the sequence has {length}")
     return grid
+
+
+def as_grids(
+    grid: GridLike | None, key_grid: GridLike | None, queries: int, keys: int
+) -> tuple[Grid | None, Grid | None]:
+    """The two grids of a variant's `forward`, where `key_grid` defaults to `grid`."""
+    query_grid = None if grid is None else as_grid("grid", grid, queries)
+    if key_grid is not None:
+        return query_grid, as_grid("key_grid", key_grid, keys)
+    return query_grid, None if grid is None else as_grid("key_grid (by default, grid)", grid, keys)

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    # Triton reads this when a kernel is defined. The tests that compile start processes without it.
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not GPU:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def _use(name, monkeypatch):
+    from vidattn import ops
+
+    if name == "eager":
+        return torch.device("cpu")
+    from vidattn import kernels
+    from vidattn.kernels import settings as kernel_settings
+
+    if not GPU:
+        monkeypatch.setattr(ops, "backend_for", lambda device: kernels)
+    if name == "portable" or not GPU:
+        monkeypatch.setattr(kernel_settings, "current_family", lambda: "small")
+    return torch.device("cuda" if GPU else "cpu")
+
+
+@pytest.fixture
+def poison(monkeypatch):
+    """New tensors start as NaN or as a huge index, so that an element that no kernel wrote shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        x = new_empty(*args, **kwargs)
+        return x.fill_(torch.nan if x.is_floating_point() else 1 if x.dtype == torch.bool else torch.iinfo(x.dtype).max)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(params=["eager", "portable", pytest.param("native", marks=pytest.mark.gpu)])
+def device(request, monkeypatch, poison):
+    """Each back end in turn: PyTorch, the kernels of consumer GPUs (interpreted if there is no GPU), this GPU's own."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    return _use("native", monkeypatch)

@@ -1,0 +1,114 @@
+"""Compile the kernels for GPUs that are not here, and check them against each one's shared memory.
+
+    python -m tests.cross_compile                    every case for every target
+    python -m tests.cross_compile sm_86 -k bsa-128   some of them
+
+It runs the package's own launch code on CPU tensors, with each launch stopped after compilation. Each build is one
+line of JSON. It needs a process without TRITON_INTERPRET.
+"""
+
+import argparse
+import json
+import sys
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import vidattn
+from vidattn import kernels, ops
+
+# Shared memory for one block, in bytes. The compiler does not check it.
+LIMITS = {
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_89": 101_376,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+    "sm_120": 101_376,
+    "gfx942": 65_536,
+}
+
+
+class AbsentGPU:
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(self.name[3:]), 32) if "sm_" in self.name else GPUTarget("hip", self.name, 64)
+
+    def get_current_device(self):
+        return self.name
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def both_ways(function, size, dtype=torch.bfloat16, length=1000, spacing=1):
+    leaves = [torch.zeros(1, length, heads, size * spacing, dtype=dtype, requires_grad=True) for heads in (2, 1, 1)]
+    out = function(*(x[..., ::spacing] for x in leaves))
+    out.backward(torch.empty_like(out))
+
+
+def bsa(**options):
+    return vidattn.build({"type": "bsa", **options})
+
+
+def many_lengths():
+    lengths = [200, 256, 257, 384, 1000, 1024, 1025, 2047, 2048, 2049, 4096, 5000, 8192, 17_550, 17_776, 32_760]
+    for length in [*lengths, 32_768, 65_536, 75_600, 75_601]:
+        both_ways(partial(bsa(), grid=(length // 100, 10, 10)), 64, length=length)
+
+
+CASES = {
+    **{f"bsa-{size}": partial(both_ways, bsa(), size) for size in (16, 64, 96, 128, 256)},
+    **{f"bsa-{size}-fp32": partial(both_ways, bsa(), size, torch.float32) for size in (32, 64, 128, 256)},
+    **{f"dense-{size}": partial(both_ways, vidattn.attention, size) for size in (64, 128, 256)},
+    "bsa-fp16-mass": partial(both_ways, bsa(cdf_threshold=0.5), 128, torch.half),
+    "bsa-chunk-16": partial(both_ways, bsa(chunk=(1, 4, 4)), 128),
+    "bsa-chunk-64": partial(both_ways, bsa(chunk=(4, 4, 4)), 128),
+    "bsa-chunk-256": partial(both_ways, bsa(chunk=(4, 8, 8)), 128),
+    "dense-masked": partial(both_ways, partial(vidattn.attention, key_mask=torch.ones(1, 1000, dtype=torch.bool)), 128),
+    "dense-strided": partial(both_ways, vidattn.attention, 128, spacing=2),
+    "lengths": many_lengths,
+}
+
+
+def builds(target, case):
+    """The distinct kernels that a case launches."""
+    found, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        found[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentGPU(target))
+    ops.backend_for, JITFunction.run = lambda device: kernels, compile_only
+    try:
+        CASES[case]()
+    finally:
+        JITFunction.run = run
+    return list(found.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("targets", nargs="*", default=list(LIMITS))
+    parser.add_argument("-k", "--cases", nargs="+", default=list(CASES), choices=list(CASES))
+    args = parser.parse_args()
+    too_large = []
+    for target in args.targets:
+        for case in args.cases:
+            for kernel in builds(target, case):
+                line = {"target": target, "case": case, "kernel": kernel.name, "shared": kernel.metadata.shared}
+                print(json.dumps(line), flush=True)
+                if kernel.metadata.shared > LIMITS[target]:
+                    too_large.append(line)
+    if too_large:
+        sys.exit(f"too much shared memory: {too_large}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""The custom ops among PyTorch's machinery: strides, compilation, graphs, autocast and memory."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import vidattn
+from tests import oracle
+from tests.oracle import assert_matches, inputs, results
+from vidattn import Grid, ops
+from vidattn.eager import slabs
+
+BSA = partial(vidattn.build({"type": "bsa", "sparsity": 0.5, "chunk": [4, 4, 4]}), grid=Grid(4, 5, 7, start=3))
+CALLS = {"bsa": BSA, "dense": vidattn.attention}
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def offset_by_one(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+LAYOUTS = {
+    "unbind": lambda *x: torch.stack(x, 2).unbind(2),
+    "heads first": lambda *x: [t.transpose(1, 2).contiguous().transpose(1, 2) for t in x],
+    "every second": lambda *x: [t.repeat_interleave(2, 3)[..., ::2] for t in x],
+    "offset": lambda *x: map(offset_by_one, x),
+}
+
+
+def assert_same(found, expected):
+    for got, want in zip(found, expected, strict=True):
+        torch.testing.assert_close(got, want, atol=2e-3, rtol=2e-3)
+
+
+@each_call
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_strides(device, call, layout):
+    tensors = inputs(device, 150)
+    assert_same(results(lambda *x: call(*layout(*x)), tensors), results(call, tensors))
+
+
+@each_call
+def test_expanded_gradient(device, call):
+    leaves = [x.requires_grad_() for x in inputs(device, 150)]
+    out = call(*leaves)
+    expected = torch.autograd.grad(out, leaves, torch.ones_like(out), retain_graph=True)
+    assert_same(torch.autograd.grad(out.sum(), leaves), expected)
+
+
+@pytest.mark.parametrize("call", [vidattn.build({"type": "bsa"}), vidattn.attention], ids=["bsa", "dense"])
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_offsets_beyond_32_bits(kernel_device, call, dim):
+    tensors = inputs(kernel_device, 3, batch=3, heads=3)
+    strides = [2**30 if i == dim else stride for i, stride in enumerate(tensors[0].stride())]
+    # A wrapped offset lands in the first half, so it gives wrong numbers and no crash. Untouched pages cost nothing.
+    storage = torch.empty(2**32 + 2**13, dtype=torch.half, device=kernel_device)
+    spread = [storage.as_strided(x.shape, strides, 2**31 + 2048 * i).copy_(x) for i, x in enumerate(tensors)]
+    assert_same(results(call, spread), results(call, tensors))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "vidattn":
+            self.calls.setdefault(func, args)
+        return func(*args, **(kwargs or {}))
+
+
+ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@each_call
+def test_opcheck(call):
+    with Recorder() as recorder:
+        results(call, inputs(ANYWHERE, 150, heads=4, key_heads=2))
+    assert torch.ops.vidattn.attend_backward.default in recorder.calls
+    for op, args in recorder.calls.items():
+        args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+        if op in (torch.ops.vidattn.attend.default, torch.ops.vidattn.arrange.default):
+            args[0].requires_grad_()
+        torch.library.opcheck(op, args)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_fullgraph_at_several_lengths(dynamic):
+    torch.compiler.reset()
+    layer = vidattn.build({"type": "bsa", "sparsity": 0.6, "chunk": [4, 4, 4]})
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager" if dynamic else "inductor")
+    for index, grid in enumerate([(5, 6, 7), (6, 9, 10), (7, 11, 5)]):
+        tensors = inputs(ANYWHERE, Grid(*grid).tokens + 7)
+        with torch.compiler.set_stance("fail_on_recompile" if index == 2 else "default"):
+            assert_same(results(partial(compiled, grid=grid), tensors), results(partial(layer, grid=grid), tensors))
+
+
+@each_call
+def test_autocast(call):
+    q, k, v = inputs(ANYWHERE, 150, dtype=torch.bfloat16)
+    with torch.autocast(ANYWHERE, torch.bfloat16):
+        out = call(q.float(), k.float(), v)
+    assert torch.equal(out, call(q, k, v))
+
+
+def test_training_after_inference_mode():
+    tensors = inputs(ANYWHERE, 157)
+    with torch.inference_mode():
+        out = BSA(*tensors)
+    assert torch.equal(results(BSA, tensors)[0], out)
+
+
+@each_call
+def test_small_slabs(monkeypatch, call):
+    tensors = inputs("cpu", 150)
+    expected = results(call, tensors)
+    monkeypatch.setattr(slabs, "SCORES", 1)
+    assert_same(results(call, tensors), expected)
+
+
+@pytest.mark.parametrize("call", [vidattn.build({"type": "bsa"}), vidattn.attention], ids=["bsa", "dense"])
+def test_pytorch_path_holds_no_square_matrix(call):
+    def largest_allocation(length):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            results(call, inputs("cpu", length, heads=1, size=16))
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    assert 0 < largest_allocation(8192) <= 2 * largest_allocation(4096)
+
+
+def test_works_without_triton_and_leaves_diffusers_unloaded():
+    program = (
+        "import sys; sys.modules['triton'] = None; import torch, vidattn; x = torch.ones(1, 300, 1, 8);"
+        "assert (vidattn.build({'type': 'bsa'})(x, x, x) == 1).all() and 'diffusers' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_launches_on_the_tensor_s_device(monkeypatch):
+    class OnSecondGPU:
+        device, is_cuda = torch.device("cuda", 1), True
+
+    entered = []
+    monkeypatch.setattr(torch.cuda, "_exchange_device", lambda index: entered.append(index) or 0)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", entered.append)
+    with ops.running_on(OnSecondGPU()) as backend:
+        assert entered == [1] and backend.__name__ == "vidattn.kernels"
+    assert entered == [1, 0]
+
+
+@pytest.mark.gpu
+def test_no_host_sync():
+    q, k, v = (x.requires_grad_() for x in inputs("cuda", 1234))
+    key_mask = torch.rand(1, 1234, device="cuda") < 0.9
+    layer = vidattn.build({"type": "bsa", "sparsity": 0.8, "cdf_threshold": 0.5})
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(q, k, v, grid=(9, 11, 12), key_mask=key_mask).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert q.grad.isfinite().all()
+
+
+@pytest.mark.gpu
+@each_call
+def test_graph_replay_follows_new_inputs(call):
+    tensors = inputs("cuda", 150)
+    call(*tensors)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call(*tensors)
+    for x in tensors:
+        x.copy_(x.flip(1))
+    graph.replay()
+    assert torch.equal(out, call(*tensors))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [vidattn.build({"type": "bsa"}), vidattn.attention], ids=["bsa", "dense"])
+def test_more_heads_than_a_launch_grid_is_high(call):
+    assert_matches(call, oracle.attention, inputs("cuda", 2, batch=256, heads=256))
+
+
+@pytest.mark.gpu
+def test_results_repeat_bit_for_bit():
+    layer = partial(vidattn.build({"type": "bsa"}), grid=(13, 30, 45))
+    tensors = inputs("cuda", 13 * 30 * 45 + 226, heads=8, size=128, dtype=torch.bfloat16)
+    first = results(layer, tensors)
+    for _ in range(3):
+        assert all(map(torch.equal, results(layer, tensors), first))

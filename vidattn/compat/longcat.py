@@ -1,0 +1,66 @@
+"""The block-sparse functions of LongCat-Video, on tensors [B, H, S, D]."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from vidattn.checks import autocast, check_block_size, check_inputs, check_tensor
+from vidattn.grid import Grid, as_grid
+from vidattn.order import as_chunk
+from vidattn.selection import Budget, block_sparse_attention
+
+
+def _tokens_first(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x, "[B, H, S, D]")
+    q, k, v = autocast(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    check_inputs(q, k, v, scale=scale)
+    return q, k, v
+
+
+def _whole_grid(name: str, shape: Sequence[int], length: int) -> Grid:
+    grid = as_grid(name, shape, length)
+    if grid.tokens != length:
+        raise ValueError(f"{name} must cover all {length} tokens, got {list(shape)}, which has {grid.tokens}")
+    return grid
+
+
+def flash_attn_bsa_3d(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    latent_shape_q: Sequence[int],
+    latent_shape_k: Sequence[int],
+    sparsity: float | None = 0.875,
+    cdf_threshold: float | None = None,
+    chunk_3d_shape_q: Sequence[int] = (4, 4, 8),
+    chunk_3d_shape_k: Sequence[int] = (4, 4, 8),
+) -> Tensor:
+    """Block-sparse attention over 3D chunks. The shapes are (frames, height, width), and need not divide."""
+    q, k, v = _tokens_first(q, k, v, None)
+    grids = (
+        _whole_grid("latent_shape_q", latent_shape_q, q.shape[1]),
+        _whole_grid("latent_shape_k", latent_shape_k, k.shape[1]),
+    )
+    chunks = as_chunk("chunk_3d_shape_q", chunk_3d_shape_q), as_chunk("chunk_3d_shape_k", chunk_3d_shape_k)
+    return block_sparse_attention(q, k, v, Budget(sparsity, cdf_threshold), grids, chunks).transpose(1, 2)
+
+
+def flash_attn_bsa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    chunk_size_q: int,
+    chunk_size_k: int,
+    sparsity: float | None,
+    cdf_threshold: float | None,
+    sm_scale: float | None,
+    use_tma: bool = False,
+) -> Tensor:
+    """Block-sparse attention over runs of tokens. `use_tma` changes nothing: a GPU that has TMA uses it."""
+    q, k, v = _tokens_first(q, k, v, sm_scale)
+    check_block_size("chunk_size_q", chunk_size_q)
+    check_block_size("chunk_size_k", chunk_size_k)
+    chunks = (1, 1, chunk_size_q), (1, 1, chunk_size_k)
+    budget = Budget(sparsity, cdf_threshold)
+    return block_sparse_attention(q, k, v, budget, (None, None), chunks, scale=sm_scale).transpose(1, 2)

@@ -1,0 +1,51 @@
+"""Arranging tokens in blocks, and choosing among the blocks."""
+
+import torch
+from einops import reduce
+from torch import Tensor
+
+from vidattn.patterns import EMPTY_SCORE, SCORE_LIMIT, Arranged
+
+
+def take(x: Tensor, tokens: Tensor) -> Tensor:
+    """From x [B, H, S, ...], the tokens [B or 1, H or 1, N] of each head. A token of -1 gives the last one."""
+    batch, heads = (torch.arange(n, device=x.device) for n in x.shape[:2])
+    return x[batch[:, None, None], heads[:, None], tokens]
+
+
+def put(slots: Tensor, order: Tensor, length: int) -> Tensor:
+    """The inverse of `take`, for an order that holds each token once."""
+    batch, heads = (torch.arange(n, device=slots.device) for n in slots.shape[:2])
+    x = slots.new_empty((*slots.shape[:2], length + 1, *slots.shape[3:]))
+    x[batch[:, None, None], heads[:, None], order] = slots
+    return x[:, :, :length]
+
+
+def arrange(x: Tensor, order: Tensor, mask: Tensor | None, block: int, copy: bool) -> Arranged:
+    result = Arranged.empty(x, order, block, copy)
+    result.valid.copy_(order >= 0 if mask is None else (order >= 0) & take(mask[:, None], order))
+    rows = take(x.transpose(1, 2), order).masked_fill_(~result.valid[..., None], 0)
+    result.counts.copy_(result.valid.unflatten(2, (-1, block)).sum(3))
+    sums = reduce(rows.float(), "b h (n slots) d -> b h n d", "sum", slots=block)
+    result.means.copy_(sums / result.counts.clamp(min=1)[..., None])
+    if copy:
+        result.rows.copy_(rows.transpose(1, 2))
+    return result
+
+
+def restore(arranged: Tensor, order: Tensor, valid: Tensor, block: int, length: int) -> Tensor:
+    rows = arranged.transpose(1, 2).masked_fill(~valid[..., None], 0)
+    return put(rows, order, length).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def choose(scores: Tensor, key_counts: Tensor, keep: Tensor, count: int, share: float | None, sharpness: float) -> None:
+    """Mark in `keep` the best `count` of each row, or as many as hold at most `share` of its softmax, if more."""
+    heads, columns = scores.shape[1], scores.shape[3]
+    filled = (key_counts[:, :, None, :columns] > 0).repeat_interleave(heads // key_counts.shape[1], 1)
+    scores = scores.nan_to_num(-SCORE_LIMIT).clamp(-SCORE_LIMIT, SCORE_LIMIT).masked_fill(~filled, EMPTY_SCORE)
+    ranked, blocks = scores.sort(descending=True, stable=True)
+    chosen = (torch.arange(columns, device=scores.device) < count).expand_as(scores)
+    if share is not None:
+        mass = ((ranked - ranked[..., :1]) * sharpness).exp().cumsum(3)
+        chosen = chosen | (mass <= share * mass[..., -1:])
+    keep.copy_(torch.zeros_like(scores, dtype=torch.bool).scatter_(3, blocks, chosen) & filled)

@@ -1,0 +1,82 @@
+"""Cut a Problem into slabs of queries, each with the keys that it may see, so that memory stays linear."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vidattn.eager.blocks import take
+from vidattn.patterns import DROPOUT_BITS, DROPOUT_FACTORS, Problem
+
+SCORES = 2**21  # in one slab, unless a single row or block needs more
+
+
+class Slab(NamedTuple):
+    """Queries `rows`, as R equal runs. Each run has W keys: one range for all, or its own slots [B, H, R, W]."""
+
+    rows: slice
+    keys: slice | Tensor
+    seen: Tensor | None  # bool, broadcasts to [B, H, R, run, W]; None if all are seen
+    key_start: int = 0  # of the sequence
+
+
+def survives(seeds: Tensor, keys: Tensor, dropout_p: float) -> Tensor:
+    """Dropout's choice, bit for bit as in the kernels."""
+    spread, mix_a, mix_b = DROPOUT_FACTORS
+    word = 0xFFFFFFFF
+    bits = (seeds.long() ^ (keys.long() * spread)) & word
+    bits = ((bits ^ (bits >> 16)) * mix_a) & word
+    bits = ((bits ^ (bits >> 15)) * mix_b) & word
+    return bits >> (32 - DROPOUT_BITS) >= round(dropout_p * 2**DROPOUT_BITS)
+
+
+def in_window(diagonal: Tensor, keys: Tensor, problem: Problem) -> Tensor:
+    """`diagonal` is the key that each query is aligned with."""
+    distance = keys - diagonal
+    return ((distance >= -problem.left) | (problem.left < 0)) & ((distance <= problem.right) | (problem.right < 0))
+
+
+def _bands(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
+    batch, length, heads, _ = q.shape
+    query_bounds = [0, length] if problem.query_bounds is None else problem.query_bounds.tolist()
+    key_bounds = [0, k.shape[1]] if problem.key_bounds is None else problem.key_bounds.tolist()
+    valid = None if problem.key_valid is None else problem.key_valid.repeat_interleave(heads // k.shape[2], 1)
+    for (start, end), (key_start, key_end) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
+        height, shift = max(16, SCORES // (batch * heads * max(1, key_end - key_start))), key_end - end
+        for first in range(start, end, height):
+            last = min(first + height, end)
+            low = key_start if problem.left < 0 else max(key_start, first + shift - problem.left)
+            high = key_end if problem.right < 0 else min(key_end, last + shift + problem.right)
+            if low >= high:
+                continue
+            seen = None if valid is None else valid[:, :, None, None, low:high]
+            if problem.left >= 0 or problem.right >= 0:
+                diagonal = torch.arange(first + shift, last + shift, device=q.device)[:, None]
+                window = in_window(diagonal, torch.arange(low, high, device=q.device), problem)
+                seen = window if seen is None else seen & window
+            yield Slab(slice(first, last), slice(low, high), seen, key_start)
+
+
+def _blocks(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
+    assert problem.keep is not None and problem.key_valid is not None
+    batch, _, heads, _ = q.shape
+    keep, size = problem.keep.expand(batch, heads, -1, -1), problem.query_block
+    valid = problem.key_valid.repeat_interleave(heads // k.shape[2], 1)
+    widths = [max(1, int(n)) for n in torch.stack([row.sum(2).max() for row in keep.unbind(2)]).tolist()]
+    most_pairs = SCORES // (batch * heads * size * problem.key_block)
+    first = 0
+    while first < len(widths):
+        last, width = first + 1, widths[first]
+        while last < len(widths) and (last + 1 - first) * max(width, widths[last]) <= most_pairs:
+            last, width = last + 1, max(width, widths[last])
+        kept, blocks = (x[..., :width] for x in keep[:, :, first:last].byte().sort(descending=True, stable=True))
+        slots = (blocks[..., None] * problem.key_block + torch.arange(problem.key_block, device=q.device)).flatten(3)
+        seen = take(valid, slots.flatten(2)).view_as(slots) & kept.bool().repeat_interleave(problem.key_block, 3)
+        yield Slab(slice(first * size, last * size), slots, seen[:, :, :, None])
+        first = last
+
+
+def slabs(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
+    return _bands(q, k, problem) if problem.keep is None else _blocks(q, k, problem)

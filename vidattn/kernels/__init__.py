@@ -1,0 +1,8 @@
+"""The Triton back end. `vidattn.eager` has the same functions in PyTorch."""
+
+from vidattn.kernels.arrange import arrange, restore
+from vidattn.kernels.backward import backward
+from vidattn.kernels.choose import choose
+from vidattn.kernels.forward import forward
+
+__all__ = ["arrange", "backward", "choose", "forward", "restore"]

@@ -1,0 +1,236 @@
+"""The portable backward pass: one kernel for dq and one for dk and dv, so that no sum depends on timing."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vidattn.kernels.launch import portable_tiles, prepare, query_slots, result_like, use_descriptors
+from vidattn.kernels.memory import Rows, load_rows, load_step, reveal, rows_of, store_rows, streamed
+from vidattn.kernels.normalizer import LOG2_E, Factors, cap, differentiate, hide, survives
+from vidattn.kernels.settings import Tiles
+from vidattn.kernels.traversal import (
+    Sizes,
+    Tables,
+    head_row,
+    in_window,
+    locate,
+    plan,
+    query_tokens,
+    step_start,
+    valid_keys,
+    visible,
+)
+from vidattn.patterns import Problem
+
+
+class Statistics(NamedTuple):
+    """Two fp32 tensors [B, H, query slots]. The log-sum of a hole or an empty row is +inf, which zeroes its weights."""
+
+    log_sum: Any
+    delta: Any
+
+
+@triton.jit
+def _statistics_kernel(
+    q: Rows,
+    out: Rows,
+    out_grad: Rows,
+    lse: tl.tensor,
+    lse_grad: tl.tensor,
+    statistics: Statistics,
+    arranged_q: Rows,
+    arranged_grad: Rows,
+    sizes: Sizes,
+    tables: Tables,
+    factors: Factors,
+    cfg: tl.constexpr,
+) -> None:
+    """With blocks, it also copies q and the output's gradient into slot order, for the key kernel to stream."""
+    at = locate(sizes, tables, cfg)
+    rows, dims = at.first + tl.arange(0, cfg.own), tl.arange(0, cfg.value_width)
+    tokens, live = query_tokens(at, rows, tables, cfg)
+    inside = rows < at.queries
+    grad = load_rows(out_grad, at.batch, at.head, tokens, live, dims, cfg.value_size)
+    output = load_rows(out, at.batch, at.head, tokens, live, dims, cfg.value_size)
+    source = head_row(at, at.head, sizes) * reveal(sizes.queries) + tokens
+    target = head_row(at, at.head, sizes) * reveal(sizes.query_slots) + at.query_start + rows
+    log_sum = tl.load(lse + source, live, other=float("-inf"))
+    empty = log_sum == float("-inf")
+    delta = tl.sum(grad.to(tl.float32) * output.to(tl.float32), 1) - tl.load(lse_grad + source, live, other=0.0)
+    tl.store(statistics.log_sum + target, tl.where(empty, float("inf"), log_sum * LOG2_E), inside)
+    tl.store(statistics.delta + target, tl.where(empty, 0.0, delta), inside)
+    if cfg.sparse:
+        head_dims = tl.arange(0, cfg.head_width)
+        query = load_rows(q, at.batch, at.head, tokens, live, head_dims, cfg.head_size)
+        store_rows(arranged_q, at.batch, at.head, rows, inside, head_dims, cfg.head_size, query)
+        store_rows(arranged_grad, at.batch, at.head, rows, inside, dims, cfg.value_size, grad)
+
+
+@triton.jit
+def _query_grads_kernel(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    out_grad: Rows,
+    statistics: Statistics,
+    q_grad: Rows,
+    sizes: Sizes,
+    tables: Tables,
+    factors: Factors,
+    cfg: tl.constexpr,
+) -> None:
+    at = locate(sizes, tables, cfg)
+    key_head, key_end = at.head // reveal(sizes.group), at.key_start + at.keys
+    rows, dims = at.first + tl.arange(0, cfg.own), tl.arange(0, cfg.head_width)
+    slots, inside = at.query_start + rows, rows < at.queries
+    query = load_rows(q, at.batch, at.head, slots, inside, dims, cfg.head_size)
+    grad = load_rows(out_grad, at.batch, at.head, slots, inside, tl.arange(0, cfg.value_width), cfg.value_size)
+    row = head_row(at, at.head, sizes)
+    log_sum = tl.load(statistics.log_sum + row * reveal(sizes.query_slots) + slots, inside, other=float("inf"))
+    delta = tl.load(statistics.delta + row * reveal(sizes.query_slots) + slots, inside, other=0.0)
+    if cfg.dropout:
+        seeds = tl.load(tables.dropout_seeds + row * reveal(sizes.queries) + slots, inside, other=0)
+
+    acc = tl.zeros([cfg.own, cfg.head_width], tl.float32)
+    walk = plan(at, at.head, sizes, tables, cfg)
+    for edge in tl.static_range(1, -1, -1):
+        for step in range(0 if edge else walk.edges, walk.edges if edge else walk.steps):
+            first = step_start(walk, step, cfg)
+            columns, start = first + tl.arange(0, cfg.step), at.key_start + first
+            key = load_step(k, at.batch, key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
+            value = load_step(v, at.batch, key_head, start, key_end, cfg.value_size, cfg.value_width, edge, cfg)
+            scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
+            weight_grads = tl.dot(grad, value.T, input_precision=cfg.precision)
+            if edge:
+                scores = hide(scores, visible(at, rows, columns, sizes, tables, cfg), cfg)
+            if cfg.dropout:
+                weight_grads *= tl.where(survives(seeds[:, None], columns[None, :], factors), factors.undrop, 0.0)
+            _, score_grads = differentiate(scores, weight_grads, log_sum[:, None], delta[:, None], factors, cfg)
+            acc = tl.dot(score_grads.to(key.dtype), key, acc, input_precision=cfg.precision)
+
+    tokens, live = query_tokens(at, rows, tables, cfg)
+    store_rows(q_grad, at.batch, at.head, tokens, live, dims, cfg.head_size, acc * factors.scale)
+
+
+@triton.jit
+def _key_grads_kernel(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    out_grad: Rows,
+    statistics: Statistics,
+    k_grad: Rows,
+    v_grad: Rows,
+    sizes: Sizes,
+    tables: Tables,
+    factors: Factors,
+    cfg: tl.constexpr,
+) -> None:
+    """Tiles are transposed here, keys by queries, so that no product needs a transpose in registers."""
+    at = locate(sizes, tables, cfg)
+    rows = at.first + tl.arange(0, cfg.own)
+    dims, value_dims = tl.arange(0, cfg.head_width), tl.arange(0, cfg.value_width)
+    slots, inside, query_end = at.key_start + rows, rows < at.keys, at.query_start + at.queries
+    key = load_rows(k, at.batch, at.head, slots, inside, dims, cfg.head_size)
+    value = load_rows(v, at.batch, at.head, slots, inside, value_dims, cfg.value_size)
+
+    key_acc = tl.zeros([cfg.own, cfg.head_width], tl.float32)
+    value_acc = tl.zeros([cfg.own, cfg.value_width], tl.float32)
+    for member in range(reveal(sizes.group) if cfg.grouped else 1):
+        head = at.head * reveal(sizes.group) + member
+        walk = plan(at, head, sizes, tables, cfg)
+        row = head_row(at, head, sizes)
+        base = row * (reveal(sizes.query_slots) // 16) * 16
+        for edge in tl.static_range(0 if cfg.sparse else 1, -1, -1):
+            for step in range(0 if edge else walk.edges, walk.edges if edge else walk.steps):
+                first = step_start(walk, step, cfg)
+                columns = first + tl.arange(0, cfg.step)
+                if cfg.packed:
+                    first += at.query_start
+                places = first + tl.arange(0, cfg.step)
+                query = load_step(q, at.batch, head, first, query_end, cfg.head_size, cfg.head_width, edge, cfg)
+                grad = load_step(out_grad, at.batch, head, first, query_end, cfg.value_size, cfg.value_width, edge, cfg)
+                if edge:
+                    log_sum = tl.load(statistics.log_sum + base + places, places < query_end, other=float("inf"))
+                    delta = tl.load(statistics.delta + base + places, places < query_end, other=0.0)
+                else:
+                    log_sum = tl.load(statistics.log_sum + base + places)
+                    delta = tl.load(statistics.delta + base + places)
+                scores = cap(tl.dot(key, query.T, input_precision=cfg.precision), factors, cfg)
+                weight_grads = tl.dot(value, grad.T, input_precision=cfg.precision)
+                if edge and cfg.windowed:
+                    scores = hide(scores, in_window(at, columns[None, :], rows[:, None], sizes), cfg)
+                if cfg.dropout:
+                    seeds = tl.load(tables.dropout_seeds + row * reveal(sizes.queries) + places, places < query_end)
+                    kept = survives(seeds[None, :], rows[:, None], factors)
+                    weight_grads = tl.where(kept, weight_grads * factors.undrop, 0.0)
+                weights, score_grads = differentiate(
+                    scores, weight_grads, log_sum[None, :], delta[None, :], factors, cfg
+                )
+                if cfg.dropout:
+                    weights = tl.where(kept, weights, 0.0)
+                value_acc = tl.dot(weights.to(grad.dtype), grad, value_acc, input_precision=cfg.precision)
+                key_acc = tl.dot(score_grads.to(query.dtype), query, key_acc, input_precision=cfg.precision)
+
+    # A masked key spoils only its own row, so the loop needs no mask for it.
+    valid = valid_keys(at, at.head, rows, sizes, tables, cfg)[:, None]
+    key_acc, value_acc = tl.where(valid, key_acc * factors.scale, 0.0), tl.where(valid, value_acc * factors.undrop, 0.0)
+    store_rows(k_grad, at.batch, at.head, slots, inside, dims, cfg.head_size, key_acc)
+    store_rows(v_grad, at.batch, at.head, slots, inside, value_dims, cfg.value_size, value_acc)
+
+
+def query_statistics(
+    q: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
+) -> tuple[Statistics, Tensor, Tensor]:
+    """The statistics, q and the output's gradient, all in slot order."""
+    batch, _, heads, _ = q.shape
+    slots = query_slots(q, problem)
+    statistics = Statistics(lse.new_empty((batch, heads, slots)), lse.new_empty((batch, heads, slots)))
+    if problem.keep is None:
+        arranged = [x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, out_grad)]
+    else:
+        arranged = [x.new_empty((batch, heads, slots, x.shape[3])).transpose(1, 2) for x in (q, out_grad)]
+    grid, _, arguments = prepare(q, v, problem, Tiles(32, 32, 4, 1), walks=False)
+    _statistics_kernel[grid](
+        *map(rows_of, (q, out, out_grad)), lse, lse_grad.contiguous(), statistics, *map(rows_of, arranged), *arguments
+    )
+    return statistics, arranged[0], arranged[1]
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
+) -> tuple[Tensor, Tensor, Tensor]:
+    q_grad, k_grad, v_grad = (result_like(x, problem, x.shape[3]) for x in (q, k, v))
+    statistics, queries, grads = query_statistics(q, v, out, lse, out_grad, lse_grad, problem)
+    descriptors = use_descriptors(problem, queries, k, v, grads)
+
+    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("query_grads", q, v), descriptors=descriptors)
+    _query_grads_kernel[grid](
+        rows_of(queries),
+        streamed(k, tiles.step, descriptors),
+        streamed(v, tiles.step, descriptors),
+        rows_of(grads),
+        statistics,
+        rows_of(q_grad),
+        *arguments,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    tiles = portable_tiles("key_grads", q, v)
+    grid, tiles, arguments = prepare(q, v, problem, tiles, descriptors=descriptors, over_keys=True)
+    _key_grads_kernel[grid](
+        streamed(queries, tiles.step, descriptors),
+        rows_of(k),
+        rows_of(v),
+        streamed(grads, tiles.step, descriptors),
+        statistics,
+        rows_of(k_grad),
+        rows_of(v_grad),
+        *arguments,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return q_grad, k_grad, v_grad

@@ -1,0 +1,84 @@
+"""The portable forward kernel: dense, causal, windowed, packed and block-sparse attention."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vidattn.kernels.launch import portable_tiles, prepare, result_like, use_descriptors
+from vidattn.kernels.memory import Rows, load_rows, load_step, reveal, rows_of, store_rows, streamed
+from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max, hide, survives
+from vidattn.kernels.traversal import Sizes, Tables, head_row, locate, plan, query_tokens, step_start, visible
+from vidattn.patterns import Problem
+
+
+@triton.jit
+def _forward_kernel(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    out: Rows,
+    lse: tl.tensor,
+    sizes: Sizes,
+    tables: Tables,
+    factors: Factors,
+    cfg: tl.constexpr,
+) -> None:
+    at = locate(sizes, tables, cfg)
+    key_head, key_end = at.head // reveal(sizes.group), at.key_start + at.keys
+    rows = at.first + tl.arange(0, cfg.own)
+    tokens, live = query_tokens(at, rows, tables, cfg)
+    statistics = head_row(at, at.head, sizes) * reveal(sizes.queries) + tokens
+    query = load_rows(q, at.batch, at.head, tokens, live, tl.arange(0, cfg.head_width), cfg.head_size)
+    if cfg.dropout:
+        seeds = tl.load(tables.dropout_seeds + statistics, live, other=0)
+
+    total = tl.zeros([cfg.own], tl.float32)
+    row_max = first_max(total, cfg)
+    acc = tl.zeros([cfg.own, cfg.value_width], tl.float32)
+    walk = plan(at, at.head, sizes, tables, cfg)
+    for edge in tl.static_range(1, -1, -1):
+        for step in range(0 if edge else walk.edges, walk.edges if edge else walk.steps):
+            first = step_start(walk, step, cfg)
+            columns, start = first + tl.arange(0, cfg.step), at.key_start + first
+            key = load_step(k, at.batch, key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
+            scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
+            if edge:
+                scores = hide(scores, visible(at, rows, columns, sizes, tables, cfg), cfg)
+            weights, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
+            if cfg.dropout:
+                weights = tl.where(survives(seeds[:, None], columns[None, :], factors), weights, 0.0)
+            value = load_step(v, at.batch, key_head, start, key_end, cfg.value_size, cfg.value_width, edge, cfg)
+            acc = tl.dot(weights.to(value.dtype), value, acc * shrink[:, None], input_precision=cfg.precision)
+
+    inverse, log_sum = finish(row_max, total, factors)
+    acc *= (inverse * factors.undrop)[:, None]
+    store_rows(out, at.batch, at.head, tokens, live, tl.arange(0, cfg.value_width), cfg.value_size, acc)
+    tl.store(lse + statistics, log_sum, live)
+
+
+def suits_hopper(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
+    blocks = problem.keep is None or min(problem.query_block, problem.key_block) >= 64
+    heads = 32 < q.shape[3] <= 128 and 32 < v.shape[3] <= 128
+    return blocks and heads and problem.dropout_seeds is None and use_descriptors(problem, k, v)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    out = result_like(q, problem, v.shape[3])
+    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
+    if problem.query_bounds is not None:
+        lse.fill_(-math.inf)
+    if suits_hopper(q, k, v, problem):
+        from vidattn.kernels.hopper.forward import hopper_forward
+
+        hopper_forward(q, k, v, out, lse, problem)
+        return out, lse
+    descriptors = use_descriptors(problem, k, v)
+    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("forward", q, v), descriptors=descriptors)
+    keys, values = (streamed(x, tiles.step, descriptors) for x in (k, v))
+    _forward_kernel[grid](
+        rows_of(q), keys, values, rows_of(out), lse, *arguments, num_warps=tiles.warps, num_stages=tiles.stages
+    )
+    return out, lse

@@ -1,0 +1,116 @@
+"""From scores to weights and back: softmax or softpick, with a soft cap and dropout.
+
+A score times `factors.exponent` is the logit in base 2. Running maxima and log-sums are in base 2 as well.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from vidattn.patterns import DROPOUT_BITS, DROPOUT_FACTORS, Problem
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+_SPREAD, _MIX_A, _MIX_B = (tl.constexpr(factor) for factor in DROPOUT_FACTORS)
+_DROPOUT_SHIFT = tl.constexpr(32 - DROPOUT_BITS)
+
+
+class Factors(NamedTuple):
+    scale: float
+    exponent: float
+    tanh: float
+    eps: float
+    drop_below: float
+    undrop: float
+
+
+def factors_of(problem: Problem) -> Factors:
+    return Factors(
+        scale=problem.scale,
+        exponent=(problem.softcap or problem.scale) * math.log2(math.e),
+        tanh=problem.scale / problem.softcap if problem.softcap else 0.0,
+        eps=problem.softpick_eps or 0.0,
+        drop_below=float(round(problem.dropout_p * 2**DROPOUT_BITS)),
+        undrop=1 / (1 - problem.dropout_p),
+    )
+
+
+@triton.jit
+def cap(scores: tl.tensor, factors: Factors, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.softcap:
+        x = scores * factors.tanh
+        # This form of tanh survives overflow, but cancels near 0, where the series takes over.
+        far = 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0)
+        square = x * x
+        near = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+        scores = tl.where(square < 0.04, near, far)
+    return scores
+
+
+@triton.jit
+def hide(scores: tl.tensor, seen: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Softpick counts a score of -inf in its sum. The score that it ignores, in both passes, is 0."""
+    return tl.where(seen, scores, 0.0 if cfg.softpick else float("-inf"))
+
+
+@triton.jit
+def first_max(zeros: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    # Finite, so that a row whose keys are all hidden so far does not subtract -inf from -inf.
+    return zeros if cfg.softpick else zeros - 3e38
+
+
+@triton.jit
+def advance(
+    scores: tl.tensor, row_max: tl.tensor, total: tl.tensor, factors: Factors, cfg: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """One online step: the tile's weights, the factor for what came before, and the new maximum and sum."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * factors.exponent)
+    weights = tl.exp2(scores * factors.exponent - new_max[:, None])
+    shrink = tl.exp2(row_max - new_max)
+    if cfg.softpick:
+        weights -= tl.exp2(-new_max)[:, None]
+        total = total * shrink + tl.sum(tl.abs(weights), 1)
+        weights = tl.maximum(weights, 0.0)
+    else:
+        total = total * shrink + tl.sum(weights, 1)
+    return weights, shrink, new_max, total
+
+
+@triton.jit
+def finish(row_max: tl.tensor, total: tl.tensor, factors: Factors) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises each row, and its natural log-sum: -inf for a row with nothing in it."""
+    total += factors.eps
+    empty = total == 0.0
+    total = tl.where(empty, 1.0, total)
+    return 1.0 / total, tl.where(empty, float("-inf"), (row_max + tl.log2(total)) / LOG2_E)
+
+
+@triton.jit
+def differentiate(
+    scores: tl.tensor,
+    weight_grads: tl.tensor,
+    log_sum: tl.tensor,
+    delta: tl.tensor,
+    factors: Factors,
+    cfg: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The normalised weights, and the gradient of the logits before any cap."""
+    weights = tl.exp2(scores * factors.exponent - log_sum)
+    if cfg.softpick:
+        grads = weights * tl.where(scores > 0.0, weight_grads - delta, tl.where(scores < 0.0, delta, 0.0))
+        weights = tl.maximum(weights - tl.exp2(-log_sum), 0.0)
+    else:
+        grads = weights * (weight_grads - delta)
+    if cfg.softcap:
+        grads *= tl.maximum(1.0 - scores * scores, 0.0)
+    return weights, grads
+
+
+@triton.jit
+def survives(seeds: tl.tensor, keys: tl.tensor, factors: Factors) -> tl.tensor:
+    """Dropout's choice: a hash of the query's seed and the key's position, so that any tiling repeats it."""
+    bits = seeds.to(tl.uint32) ^ (keys.to(tl.uint32) * _SPREAD)
+    bits = (bits ^ (bits >> 16)) * _MIX_A
+    bits = (bits ^ (bits >> 15)) * _MIX_B
+    return (bits >> _DROPOUT_SHIFT).to(tl.int32) >= tl.cast(factors.drop_below, tl.int32)

@@ -1,0 +1,93 @@
+"""Who attends to whom, as data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from vidattn.checks import check_block_size, check_tensor
+
+# Both back ends drop a weight by the top bits of the same hash, with these odd multipliers.
+DROPOUT_FACTORS = (0x61C88647, 0x21F0AAAD, 0x735A2D97)
+DROPOUT_BITS = 24
+
+# Block scores are clamped to the limit, with NaN lowest. A block with no valid key ranks below them all.
+SCORE_LIMIT = 1e30
+EMPTY_SCORE = -1e38
+
+
+@dataclass(frozen=True)
+class BlockPattern:
+    """The key blocks that each query block attends to. Make one with `from_mask`."""
+
+    keep: Tensor
+    query_block: int
+    key_block: int
+
+    def __post_init__(self) -> None:
+        check_tensor("keep", self.keep, "[B or 1, H or 1, query blocks, key blocks]")
+        if self.keep.dtype != torch.bool:
+            raise TypeError(f"keep must be bool, got {self.keep.dtype}")
+        check_block_size("block_size", self.query_block)
+        check_block_size("block_size", self.key_block)
+
+    @classmethod
+    def from_mask(cls, keep: Tensor, block_size: int | tuple[int, int] = 128) -> Self:
+        """`keep` is bool [B or 1, H or 1, query blocks, key blocks].
+
+        Blocks are runs of `block_size` tokens, and the last may be short. A pair gives queries and keys a size each.
+        """
+        if isinstance(block_size, tuple | list) and len(block_size) == 2:
+            return cls(keep, *block_size)
+        return cls(keep, block_size, block_size)
+
+
+class Arranged(NamedTuple):
+    """Tokens laid out in blocks. A slot holds one token, or zeros if it is a hole or its token is masked."""
+
+    rows: Tensor  # [B, slots, H, D]
+    means: Tensor  # fp32 [B, H, blocks, D], over the valid slots
+    valid: Tensor  # bool [B, H, slots]
+    counts: Tensor  # int32 [B, H, blocks]: the valid slots of each block
+
+    @staticmethod
+    def empty(x: Tensor, order: Tensor, block: int, copy: bool) -> "Arranged":
+        """Without `copy`, `rows` has no slots. Each head's rows lie together, as kernels stream them."""
+        batch, _, heads, size = x.shape
+        slots = order.shape[2]
+        return Arranged(
+            x.new_empty((batch, heads, slots if copy else 0, size)).transpose(1, 2),
+            x.new_empty((batch, heads, slots // block, size), dtype=torch.float32),
+            x.new_empty((batch, heads, slots), dtype=torch.bool),
+            x.new_empty((batch, heads, slots // block), dtype=torch.int32),
+        )
+
+
+class Problem(NamedTuple):
+    """All that defines an attention call, beside q, k and v. Both back ends take it.
+
+    With `keep`, k and v are arranged, and q is read through `query_order`. Without it, query i sees the keys from
+    i - left to i + right, counted from the ends of the two sequences, where -1 means no limit.
+    """
+
+    scale: float  # above 0
+    softpick_eps: float | None = None  # None means softmax
+    softcap: float = 0.0
+    left: int = -1
+    right: int = -1
+    dropout_p: float = 0.0
+    query_block: int = 0
+    key_block: int = 0
+    most_pairs: int = 0  # a bound on the True entries of one head of `keep`
+    keep: Tensor | None = None  # bool [B or 1, H or 1, query blocks, key blocks]
+    query_order: Tensor | None = None  # int32 [B or 1, H or 1, slots]: each slot's token, or -1
+    key_valid: Tensor | None = None  # as in Arranged
+    key_counts: Tensor | None = None
+    query_bounds: Tensor | None = None  # packed sequences, with B = 1: int32 [sequences + 1], sorted and in range
+    key_bounds: Tensor | None = None
+    dropout_seeds: Tensor | None = None  # int32 [B, H, Sq]
+
+
+def blocks_in(tokens: int, block: int) -> int:
+    return (tokens + block - 1) // block

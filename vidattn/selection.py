@@ -1,0 +1,72 @@
+"""Block-sparse attention that chooses its blocks by their means (LongCat-Video, Meituan LongCat Team, 2025)."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vidattn import ops
+from vidattn.checks import check_number
+from vidattn.functional import attend_blocks, nothing_to_attend, scaled
+from vidattn.grid import Grid
+from vidattn.order import Chunk, token_order
+from vidattn.patterns import BlockPattern, Problem
+
+_PARTS = 10**9
+# Rounding in a running sum must not cost a block that lies exactly on the threshold.
+_SLACK = 1 + 2**-21
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How many key blocks a query block keeps: the larger of the two rules' counts, and at least one."""
+
+    sparsity: float | None
+    cdf_threshold: float | None
+
+    def __post_init__(self) -> None:
+        if self.sparsity is None and self.cdf_threshold is None:
+            raise ValueError("sparsity and cdf_threshold cannot both be None")
+        if self.sparsity is not None:
+            check_number("sparsity", self.sparsity)
+            if not 0 <= self.sparsity <= 1:
+                raise ValueError(f"sparsity must be a share from 0 to 1, such as 0.875, got {self.sparsity}")
+        if self.cdf_threshold is not None:
+            check_number("cdf_threshold", self.cdf_threshold)
+            if not 0 <= self.cdf_threshold <= 1:
+                raise ValueError(f"cdf_threshold must be a share from 0 to 1, such as 0.9, got {self.cdf_threshold}")
+
+    def fewest(self, blocks: int) -> int:
+        if self.cdf_threshold == 1:
+            return blocks
+        if self.sparsity is None:
+            return 1
+        # In integers, as (1 - 0.9) * 20 is below 2 in floats.
+        return max(1, blocks * (round((1 - self.sparsity) * _PARTS) + 1) // _PARTS)
+
+
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    budget: Budget,
+    grids: tuple[Grid | None, Grid | None],
+    chunks: tuple[Chunk, Chunk],
+    key_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`grids` and `chunks` are those of the queries and of the keys. The caller has checked every argument."""
+    if q.numel() == 0 or k.numel() == 0:
+        return nothing_to_attend(q, k, v)[0]
+    query_block, key_block = math.prod(chunks[0]), math.prod(chunks[1])
+    query_order, rows = token_order(q, grids[0], chunks[0])
+    key_order, columns = token_order(k, grids[1], chunks[1])
+    keys, values = (ops.arrange(x, key_order, key_mask, key_block) for x in (k, v))
+    count = budget.fewest(columns)
+    share = None if budget.cdf_threshold is None else budget.cdf_threshold * _SLACK
+    query_means = ops.block_means(q, query_order, query_block)
+    keep = ops.select(query_means, keys.means, keys.counts, rows, columns, count, share)
+    most_pairs = keep.shape[2] * keep.shape[3] - (rows * (columns - count) if share is None else 0)
+    q, scale = scaled(q, scale)
+    pattern = BlockPattern(keep, query_block, key_block)
+    return attend_blocks(q, keys, values, pattern, query_order, Problem(scale), most_pairs)[0]

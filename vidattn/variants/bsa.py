@@ -1,0 +1,57 @@
+"""3D block-sparse attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from vidattn.checks import autocast, check_inputs
+from vidattn.grid import GridLike, as_grids
+from vidattn.order import as_chunk
+from vidattn.registry import Attention, register
+from vidattn.selection import Budget, block_sparse_attention
+
+_UNSET: Any = object()
+
+
+@register("bsa")
+class BlockSparse(Attention):
+    """Each chunk of queries attends to the chunks of keys whose means score highest against its own.
+
+    Args:
+        sparsity: the share of key blocks to skip. 0.875 by default, unless `cdf_threshold` is given alone.
+        cdf_threshold: keep the best blocks while their share of the softmax over block scores stays within this.
+        chunk: frames, rows and columns of a block.
+        key_chunk: the same for keys, where it differs.
+    """
+
+    def __init__(
+        self,
+        sparsity: float | None = _UNSET,
+        cdf_threshold: float | None = None,
+        chunk: tuple[int, int, int] = (4, 4, 8),
+        key_chunk: tuple[int, int, int] | None = None,
+    ) -> None:
+        super().__init__()
+        if sparsity is _UNSET:
+            sparsity = 0.875 if cdf_threshold is None else None
+        self.budget = Budget(sparsity, cdf_threshold)
+        self.chunks = as_chunk("chunk", chunk), as_chunk("key_chunk", chunk if key_chunk is None else key_chunk)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        grid: GridLike | None = None,
+        key_grid: GridLike | None = None,
+        key_mask: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        q, k, v = autocast(q, k, v)
+        check_inputs(q, k, v, key_mask, scale)
+        grids = as_grids(grid, key_grid, q.shape[1], k.shape[1])
+        return block_sparse_attention(q, k, v, self.budget, grids, self.chunks, key_mask, scale)
+
+    def extra_repr(self) -> str:
+        return f"{self.budget}, chunks={self.chunks}"
