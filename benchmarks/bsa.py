@@ -1,0 +1,91 @@
+"""Whole calls of bsa at sparsity 0.875 in bf16, beside dense cuDNN and FlexAttention.
+
+python -m benchmarks.bsa [speed] [memory] [first-call]
+"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+import vidattn
+from benchmarks.timing import both_ways, hardware, random_inputs, scratch_bytes, sdpa
+
+SHAPES = [((21, 45, 80), 40, 128), ((21, 30, 52), 12, 128)]
+LONG = ((75, 100, 100), 4, 128)
+LAYER = vidattn.build({"type": "bsa", "sparsity": 0.875})
+
+
+def label(grid: tuple[int, ...], heads: int, size: int) -> str:
+    return f"{'x'.join(map(str, grid))}, {heads}x{size}"
+
+
+def flex(tokens: int, heads: int) -> Callable[..., Tensor]:
+    """FlexAttention's kernel alone, on as many random blocks as bsa keeps. It pays for no ordering or selection."""
+    blocks = math.ceil(tokens / 128)
+    indices = torch.rand(1, heads, blocks, blocks, device="cuda").argsort().int()
+    indices[..., : blocks // 8] = indices[..., : blocks // 8].sort().values
+    counts = indices.new_full(indices.shape[:3], blocks // 8)
+    mask = BlockMask.from_kv_blocks(counts * 0, indices, counts, indices, seq_lengths=(tokens, tokens))
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda *tensors: compiled(*(x.transpose(1, 2) for x in tensors), block_mask=mask).transpose(1, 2)
+
+
+def speed() -> None:
+    print("| Grid, heads x size | Attention | Forward, ms | x cuDNN | Backward, ms | x cuDNN |")
+    # Timing one backward pass many times needs its saved tensors kept.
+    torch._functorch.config.donated_buffer = False
+    for grid, heads, size in SHAPES:
+        tensors = random_inputs(math.prod(grid), heads, size)
+        peers = {"cuDNN": sdpa, "FlexAttention": flex(math.prod(grid), heads), "bsa": partial(LAYER, grid=grid)}
+        times = {name: both_ways(function, tensors) for name, function in peers.items()}
+        for name, pair in times.items():
+            cells = [f"{own:.2f} | {dense / own:.2f}" for own, dense in zip(pair, times["cuDNN"], strict=True)]
+            print(f"| {label(grid, heads, size)} | {name} | {' | '.join(cells)} |", flush=True)
+
+
+def memory() -> None:
+    for grid, heads, size in [*SHAPES, LONG]:
+        tensors = random_inputs(math.prod(grid), heads, size)
+        ratio = scratch_bytes(partial(LAYER, grid=grid), tensors) / tensors[1].nbytes
+        print(f"{label(grid, heads, size)}: forward memory beyond inputs and output is {ratio:.2f} x k", flush=True)
+
+
+def time_first_call() -> None:
+    grid, heads, size = SHAPES[0]
+    leaves = [x.requires_grad_() for x in random_inputs(math.prod(grid), heads, size)]
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    out = LAYER(*leaves, grid=grid)
+    torch.cuda.synchronize()
+    middle = time.perf_counter()
+    out.backward(torch.ones_like(out))
+    torch.cuda.synchronize()
+    print(f"first call, empty cache: {middle - start:.1f} s forward, {time.perf_counter() - middle:.1f} s backward")
+
+
+def first_call() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        program = "from benchmarks.bsa import time_first_call; time_first_call()"
+        subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
+
+
+if __name__ == "__main__":
+    parts = {"speed": speed, "memory": memory, "first-call": first_call}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    names = parser.parse_args().parts
+    if unknown := set(names) - set(parts):
+        parser.error(f"unknown parts {sorted(unknown)}: choose from {list(parts)}")
+    print(hardware(), flush=True)
+    for name in names:
+        parts[name]()

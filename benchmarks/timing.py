@@ -1,0 +1,62 @@
+"""How every benchmark times a call."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def hardware() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def milliseconds(call: Callable[[], object], budget: float = 400) -> float:
+    """The median of at least three calls in about `budget` ms, after a warm-up, each with a cold L2 cache."""
+    cache = torch.empty(2**27, dtype=torch.int8, device="cuda")
+
+    def timed(count: int) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        for start, end in events:
+            cache.zero_()
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in events]
+
+    estimate = min(timed(2))
+    return statistics.median(timed(min(500, max(3, round(budget / estimate)))))
+
+
+def both_ways(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> tuple[float, float]:
+    """Milliseconds for the forward call alone, and for the backward call alone."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    forward = milliseconds(lambda: function(*leaves))
+    out = function(*leaves)
+    grad = torch.randn_like(out)
+    return forward, milliseconds(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True))
+
+
+def scratch_bytes(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> int:
+    """The peak memory of a forward call, beyond its inputs and its output."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        out = function(*tensors)
+    return torch.cuda.max_memory_allocated() - before - out.nbytes
+
+
+def random_inputs(tokens: int, heads: int, size: int) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [torch.randn(1, tokens, heads, size, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, backend: SDPBackend = SDPBackend.CUDNN_ATTENTION
+) -> Tensor:
+    with sdpa_kernel(backend):
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)

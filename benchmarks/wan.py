@@ -1,0 +1,73 @@
+"""Wan at its released sizes with random weights, stock against every layer sparse.
+
+python -m benchmarks.wan [--config bsa]
+"""
+
+import argparse
+import time
+
+import torch
+from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+
+import vidattn
+from benchmarks.timing import hardware, milliseconds
+
+
+def transformer(heads: int, ffn_dim: int, layers: int) -> WanTransformer3DModel:
+    """In bf16, but for the modules that from_pretrained keeps in fp32."""
+    with torch.device("cuda"):
+        model = WanTransformer3DModel(num_attention_heads=heads, ffn_dim=ffn_dim, num_layers=layers).eval()
+    for name, parameter in model.named_parameters():
+        if not set(name.split(".")) & set(model._keep_in_fp32_modules):
+            parameter.data = parameter.data.bfloat16()
+    model.rope.float()
+    return model
+
+
+def prompt() -> torch.Tensor:
+    return torch.randn(1, 512, 4096, device="cuda", dtype=torch.bfloat16)
+
+
+def compare_steps(name: str, model: WanTransformer3DModel, height: int, width: int, config: str) -> None:
+    latents = torch.randn(1, 16, 21, height // 8, width // 8, device="cuda", dtype=torch.bfloat16)
+    arguments = latents, torch.tensor([500.0], device="cuda"), prompt()
+    stock = milliseconds(lambda: model(*arguments))
+    vidattn.apply(model, config)
+    sparse = milliseconds(lambda: model(*arguments))
+    vidattn.remove(model)
+    print(f"{name}: stock {stock:.0f} ms, {config} {sparse:.0f} ms, {stock / sparse:.2f}x", flush=True)
+
+
+def generate(model: WanTransformer3DModel, config: str) -> None:
+    """Two guided steps and the decoding of 81 frames. The prompt is random embeddings."""
+    with torch.device("cuda"):
+        vae = AutoencoderKLWan().eval().bfloat16()
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
+    pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=vae, scheduler=scheduler, transformer=model)
+    pipe.set_progress_bar_config(disable=True)
+    vidattn.apply(pipe, config)
+    start = time.perf_counter()
+    frames = pipe(
+        prompt_embeds=prompt(), negative_prompt_embeds=prompt(), num_inference_steps=2, output_type="pt"
+    ).frames
+    finite = bool(frames.isfinite().all())
+    print(
+        f"WanPipeline with {config}: frames {list(frames.shape)}, finite: {finite}, {time.perf_counter() - start:.1f} s"
+    )
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--config", default="bsa", help="a preset or a YAML file, with no rules by step")
+    config = parser.parse_args().config
+    print(hardware(), flush=True)
+    torch.manual_seed(0)
+    compare_steps("14B, 720p, 81 frames, 4 of 40 blocks", transformer(40, 13824, 4), 720, 1280, config)
+    small = transformer(12, 8960, 30)
+    compare_steps("1.3B, 480p, 81 frames, 30 blocks", small, 480, 832, config)
+    generate(small, config)
+
+
+if __name__ == "__main__":
+    main()
