@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _use(name, monkeypatch):
-    from vidattn import ops
+    from vidattn import dispatch
 
     if name == "eager":
         return torch.device("cpu")
@@ -32,7 +32,7 @@ def _use(name, monkeypatch):
     from vidattn.kernels import settings as kernel_settings
 
     if not GPU:
-        monkeypatch.setattr(ops, "backend_for", lambda device: kernels)
+        monkeypatch.setattr(dispatch, "backend_for", lambda device: kernels)
     if name == "portable" or not GPU:
         monkeypatch.setattr(kernel_settings, "current_family", lambda: "small")
     return torch.device("cuda" if GPU else "cpu")

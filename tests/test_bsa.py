@@ -141,10 +141,10 @@ def test_blocks_are_the_chunks_on_a_grid_that_divides():
     st.sampled_from([(4, 4, 8), (4, 4, 4), (1, 8, 8), (8, 8, 4), (2, 1, 16)]),
     st.integers(0, 150),
 )
-def test_order_is_the_documented_one_without_padding(grid, chunk, after):
+def test_order_is_the_documented_one_without_padding(device, grid, chunk, after):
     length, size = grid.start + grid.tokens + after, math.prod(chunk)
-    order, blocks = token_order(torch.empty(1, length), grid, chunk)
-    order = order.flatten()
+    order, blocks = token_order(torch.empty(1, length, device=device), grid, chunk)
+    order = order.flatten().cpu()
     assert blocks == math.ceil(grid.tokens / size)
     assert order[order >= 0].sort().values.tolist() == list(range(length))
     assert torch.equal(chunk_labels(grid, chunk, length)[order[: grid.tokens]], torch.arange(grid.tokens) // size)

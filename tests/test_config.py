@@ -216,7 +216,6 @@ def test_bsa_refuses_a_percentage_without_its_sign(write):
         load(write(CLEAN.replace("sample", "bsa").replace("0.75", "75")))
 
 
-@pytest.mark.skipif(importlib.util.find_spec("hatchling") is None, reason="building the wheel needs hatchling")
 def test_a_wheel_carries_its_presets(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -225,6 +224,6 @@ def test_a_wheel_carries_its_presets(tmp_path):
         "from vidattn.config import reader, rules\n"
         "for name in reader.presets(): print(rules.load(name).rules[0].place.source)"
     )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])}
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert found.splitlines() == [str(tmp_path / "site/vidattn/presets" / f"{name}.yaml") for name in presets()]

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vidattn
 from tests import oracle
 from tests.oracle import assert_matches, inputs, results
-from vidattn import Grid, ops
+from vidattn import Grid, dispatch
 from vidattn.eager import slabs
 
 BSA = partial(vidattn.build({"type": "bsa", "sparsity": 0.5, "chunk": [4, 4, 4]}), grid=Grid(4, 5, 7, start=3))
@@ -115,6 +115,14 @@ def test_training_after_inference_mode():
 
 
 @each_call
+def test_a_second_derivative_is_refused(call):
+    q, k, v = (x.requires_grad_() for x in inputs("cpu", 150))
+    (grad,) = torch.autograd.grad(call(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiated only once"):
+        grad.sum().backward()
+
+
+@each_call
 def test_small_slabs(monkeypatch, call):
     tensors = inputs("cpu", 150)
     expected = results(call, tensors)
@@ -141,14 +149,11 @@ def test_works_without_triton_and_leaves_diffusers_unloaded():
 
 
 def test_launches_on_the_tensor_s_device(monkeypatch):
-    class OnSecondGPU:
-        device, is_cuda = torch.device("cuda", 1), True
-
     entered = []
     monkeypatch.setattr(torch.cuda, "_exchange_device", lambda index: entered.append(index) or 0)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", entered.append)
-    with ops.running_on(OnSecondGPU()) as backend:
-        assert entered == [1] and backend.__name__ == "vidattn.kernels"
+    inside = dispatch.run_on(torch.device("cuda", 1), lambda backend: (backend.__name__, *entered))
+    assert inside == ("vidattn.kernels", 1)
     assert entered == [1, 0]
 
 

@@ -1,58 +1,29 @@
 """The custom ops: what torch.compile, autograd and CUDA graphs see of the two back ends."""
 
-import contextlib
-import importlib
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vidattn import eager
-from vidattn.patterns import Arranged, Problem
+from vidattn.dispatch import define
+from vidattn.patterns import Arranged, Problem, Ribbon
 
 SCORE_TABLE = 2**23  # the block scores that exist at one time
 
+ribbon = define(
+    f"ribbon(Device device, {', '.join(f'SymInt {name}' for name in Ribbon._fields)}) -> Tensor",
+    lambda backend, device, *sizes: backend.ribbon(Ribbon(*sizes), device),
+    lambda device, *sizes: torch.empty((1, 1, Ribbon(*sizes).slots), dtype=torch.int32, device=device),
+)
 
-def backend_for(device: torch.device) -> ModuleType:
-    if device.type != "cuda":
-        return eager
-    try:
-        return importlib.import_module("vidattn.kernels")
-    except ModuleNotFoundError as error:
-        raise RuntimeError(f"vidattn needs Triton for tensors on {device}: {error}") from error
-
-
-@contextlib.contextmanager
-def running_on(x: Tensor) -> Iterator[ModuleType]:
-    """Triton launches on the current device, and autocast would reach the fp32 products inside an op."""
-    with torch.cuda.device(x.device.index if x.is_cuda else -1), torch.autocast(x.device.type, enabled=False):
-        yield backend_for(x.device)
-
-
-@torch.library.custom_op("vidattn::arrange", mutates_args=())
-def _arrange(
-    x: Tensor, order: Tensor, mask: Tensor | None, block: int, copy: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    with running_on(x) as backend:
-        return tuple(backend.arrange(x, order.contiguous(), mask, block, copy))
-
-
-@_arrange.register_fake
-def _(x: Tensor, order: Tensor, mask: Tensor | None, block: int, copy: bool) -> tuple[Tensor, ...]:
-    return tuple(Arranged.empty(x, order, block, copy))
-
-
-@torch.library.custom_op("vidattn::restore", mutates_args=())
-def _restore(arranged: Tensor, order: Tensor, valid: Tensor, block: int, length: int) -> Tensor:
-    with running_on(arranged) as backend:
-        return backend.restore(arranged, order.contiguous(), valid.contiguous(), block, length)
-
-
-@_restore.register_fake
-def _(arranged: Tensor, order: Tensor, valid: Tensor, block: int, length: int) -> Tensor:
-    return arranged.new_empty((arranged.shape[0], length, *arranged.shape[2:]))
+_restore = define(
+    "restore(Tensor arranged, Tensor order, Tensor valid, int block, SymInt length) -> Tensor",
+    lambda backend, arranged, order, valid, *sizes: backend.restore(
+        arranged, order.contiguous(), valid.contiguous(), *sizes
+    ),
+    lambda arranged, order, valid, block, length: arranged.new_empty((arranged.shape[0], length, *arranged.shape[2:])),
+)
 
 
 def _save_arrangement(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -67,7 +38,13 @@ def _arrange_grads(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
     return _restore(grad, order, valid, ctx.block, ctx.length), None, None, None, None
 
 
-_arrange.register_autograd(_arrange_grads, setup_context=_save_arrangement)
+_arrange = define(
+    "arrange(Tensor x, Tensor order, Tensor? mask, int block, bool copy) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda backend, x, order, *rest: tuple(backend.arrange(x, order.contiguous(), *rest)),
+    lambda x, order, mask, block, copy: tuple(Arranged.empty(x, order, block, copy)),
+    _save_arrangement,
+    _arrange_grads,
+)
 
 
 def arrange(x: Tensor, order: Tensor, mask: Tensor | None, block: int) -> Arranged:
@@ -79,9 +56,15 @@ def block_means(x: Tensor, order: Tensor, block: int) -> Tensor:
     return _arrange(x.detach(), order, None, block, False)[1]
 
 
-@torch.library.custom_op("vidattn::select", mutates_args=())
-def select(
-    query_means: Tensor, key_means: Tensor, key_counts: Tensor, rows: int, columns: int, count: int, share: float | None
+def _select(
+    backend: ModuleType,
+    query_means: Tensor,
+    key_means: Tensor,
+    key_counts: Tensor,
+    rows: int,
+    columns: int,
+    count: int,
+    share: float | None,
 ) -> Tensor:
     """The mask of block pairs. The first `rows` by `columns` are video, and the rest is context, which is all kept."""
     batch, heads, query_blocks, size = query_means.shape
@@ -90,19 +73,20 @@ def select(
     if count >= columns:
         return keep
     height = max(1, SCORE_TABLE // (batch * heads * columns))
-    with running_on(query_means) as backend:
-        for first in range(0, rows, height):
-            slab = slice(first, min(first + height, rows))
-            scores = query_means[:, :, slab].reshape(batch, key_heads, -1, size) @ key_means[:, :, :columns].mT
-            scores = scores.view(batch, heads, -1, columns)
-            backend.choose(scores, key_counts.contiguous(), keep[:, :, slab, :columns], count, share, size**-0.5)
+    for first in range(0, rows, height):
+        slab = slice(first, min(first + height, rows))
+        scores = query_means[:, :, slab].reshape(batch, key_heads, -1, size) @ key_means[:, :, :columns].mT
+        scores = scores.view(batch, heads, -1, columns)
+        backend.choose(scores, key_counts.contiguous(), keep[:, :, slab, :columns], count, share, size**-0.5)
     return keep
 
 
-@select.register_fake
-def _(query_means: Tensor, key_means: Tensor, *_: Any) -> Tensor:
-    return key_means.new_empty((*query_means.shape[:3], key_means.shape[2]), dtype=torch.bool)
-
+select = define(
+    "select(Tensor query_means, Tensor key_means, Tensor key_counts, SymInt rows, SymInt columns, SymInt count,"
+    " float? share) -> Tensor",
+    _select,
+    lambda queries, keys, *_: keys.new_empty((*queries.shape[:3], keys.shape[2]), dtype=torch.bool),
+)
 
 _SCHEMA_TYPES = {float: "float", float | None: "float?", int: "SymInt", Tensor | None: "Tensor?"}
 _PROBLEM = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Problem.__annotations__.items())
@@ -115,34 +99,17 @@ def _problem(fields: tuple[Any, ...]) -> Problem:
     return Problem(*fields[: _FIRST_TENSOR + 1], *tables)
 
 
-@torch.library.custom_op(
-    "vidattn::attend", mutates_args=(), schema=f"(Tensor q, Tensor k, Tensor v, {_PROBLEM}) -> (Tensor, Tensor)"
-)
-def _attend(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
-    with running_on(q) as backend:
-        return backend.forward(q, k, v, _problem(fields))
-
-
-@_attend.register_fake
-def attention_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _attention_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, length, heads, _size = q.shape
     return q.new_empty((batch, length, heads, v.shape[3])), q.new_empty((batch, heads, length), dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "vidattn::attend_backward",
-    mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor out_grad, Tensor lse_grad, {_PROBLEM})"
-    " -> (Tensor, Tensor, Tensor)",
+_attend_backward = define(
+    "attend_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor out_grad, Tensor lse_grad,"
+    f" {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+    lambda backend, *arguments: backend.backward(*arguments[:7], _problem(arguments[7:])),
+    lambda q, k, v, *_: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)),
 )
-def _attend_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    with running_on(arguments[0]) as backend:
-        return backend.backward(*arguments[:7], _problem(arguments[7:]))
-
-
-@_attend_backward.register_fake
-def attention_grads(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -156,7 +123,13 @@ def _attend_grads(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor 
     return *grads, *(None for _ in Problem._fields)
 
 
-_attend.register_autograd(_attend_grads, setup_context=_save_attention)
+_attend = define(
+    f"attend(Tensor q, Tensor k, Tensor v, {_PROBLEM}) -> (Tensor, Tensor)",
+    lambda backend, q, k, v, *fields: backend.forward(q, k, v, _problem(fields)),
+    _attention_results,
+    _save_attention,
+    _attend_grads,
+)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:

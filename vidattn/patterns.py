@@ -43,6 +43,28 @@ class BlockPattern:
         return cls(keep, block_size, block_size)
 
 
+class Ribbon(NamedTuple):
+    """The default token order, which docs/bsa.md explains: a Grid, the sequence's length, and the block's shape.
+
+    The video's tokens follow a ribbon, one chunk thick and high, that winds to and fro through the grid. Holes fill
+    its last block. Then comes the context, in its own order, and holes again.
+    """
+
+    frames: int
+    height: int
+    width: int
+    start: int
+    length: int
+    chunk_frames: int
+    chunk_height: int
+    block: int
+
+    @property
+    def slots(self) -> int:
+        video = self.frames * self.height * self.width
+        return (blocks_in(video, self.block) + blocks_in(self.length - video, self.block)) * self.block
+
+
 class Arranged(NamedTuple):
     """Tokens laid out in blocks. A slot holds one token, or zeros if it is a hole or its token is masked."""
 

@@ -4,7 +4,7 @@ import torch
 from einops import reduce
 from torch import Tensor
 
-from vidattn.patterns import EMPTY_SCORE, SCORE_LIMIT, Arranged
+from vidattn.patterns import EMPTY_SCORE, SCORE_LIMIT, Arranged, Ribbon, blocks_in
 
 
 def take(x: Tensor, tokens: Tensor) -> Tensor:
@@ -19,6 +19,25 @@ def put(slots: Tensor, order: Tensor, length: int) -> Tensor:
     x = slots.new_empty((*slots.shape[:2], length + 1, *slots.shape[3:]))
     x[batch[:, None, None], heads[:, None], order] = slots
     return x[:, :, :length]
+
+
+def ribbon(path: Ribbon, device: torch.device) -> Tensor:
+    frames, height, width, start, length, chunk_frames, chunk_height, block = path
+    tokens = frames * height * width
+    place = torch.arange(tokens)
+    slab, place = place // (chunk_frames * height * width), place % (chunk_frames * height * width)
+    thickness = (frames - slab * chunk_frames).clamp(max=chunk_frames)
+    pitch = torch.where(4 * thickness <= chunk_frames, 2 * chunk_height, chunk_height)
+    strip, place = place // (thickness * pitch * width), place % (thickness * pitch * width)
+    rows = torch.minimum(height - strip * pitch, pitch)
+    column, place = place // (thickness * rows), place % (thickness * rows)
+    frame, row = slab * chunk_frames + place // rows, strip * pitch + place % rows
+    row = torch.where(slab % 2 == 1, height - 1 - row, row)
+    column = torch.where((slab * blocks_in(height, chunk_height) + strip) % 2 == 1, width - 1 - column, column)
+    video = start + (frame * height + row) * width + column
+    context = torch.cat([torch.arange(start), torch.arange(start + tokens, length)])
+    parts = [torch.nn.functional.pad(part, (0, -len(part) % block), value=-1) for part in (video, context)]
+    return torch.cat(parts)[None, None].to(device, torch.int32)
 
 
 def arrange(x: Tensor, order: Tensor, mask: Tensor | None, block: int, copy: bool) -> Arranged:

@@ -207,7 +207,7 @@ def backward(
     statistics, queries, grads = query_statistics(q, v, out, lse, out_grad, lse_grad, problem)
     descriptors = use_descriptors(problem, queries, k, v, grads)
 
-    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("query_grads", q, v), descriptors=descriptors)
+    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("query_grads", q, v, problem), descriptors=descriptors)
     _query_grads_kernel[grid](
         rows_of(queries),
         streamed(k, tiles.step, descriptors),
@@ -219,7 +219,7 @@ def backward(
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-    tiles = portable_tiles("key_grads", q, v)
+    tiles = portable_tiles("key_grads", q, v, problem)
     grid, tiles, arguments = prepare(q, v, problem, tiles, descriptors=descriptors, over_keys=True)
     _key_grads_kernel[grid](
         streamed(queries, tiles.step, descriptors),

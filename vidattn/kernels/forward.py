@@ -76,7 +76,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, 
         hopper_forward(q, k, v, out, lse, problem)
         return out, lse
     descriptors = use_descriptors(problem, k, v)
-    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("forward", q, v), descriptors=descriptors)
+    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("forward", q, v, problem), descriptors=descriptors)
     keys, values = (streamed(x, tiles.step, descriptors) for x in (k, v))
     _forward_kernel[grid](
         rows_of(q), keys, values, rows_of(out), lse, *arguments, num_warps=tiles.warps, num_stages=tiles.stages

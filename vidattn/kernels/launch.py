@@ -30,8 +30,9 @@ def query_slots(q: Tensor, problem: Problem) -> int:
     return blocks_in(q.shape[1], 16) * 16 if problem.query_order is None else problem.query_order.shape[2]
 
 
-def portable_tiles(kind: settings.Pass, q: Tensor, v: Tensor) -> Tiles:
-    return settings.tiles_for(settings.current_family(), kind, max(q.shape[3], v.shape[3]), q.element_size())
+def portable_tiles(kind: settings.Pass, q: Tensor, v: Tensor, problem: Problem) -> Tiles:
+    head_size = max(q.shape[3], v.shape[3])
+    return settings.tiles_for(settings.current_family(), kind, head_size, q.element_size(), problem.keep is not None)
 
 
 def prepare(

@@ -53,8 +53,8 @@ _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
 _TILES: dict[Family, dict[Pass, list[Tiles]]] = {
     "hopper": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
-        "query_grads": [Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
-        "key_grads": [Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2), Tiles(16, 16, 4, 1)],
+        "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
+        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 8, 2), Tiles(16, 16, 4, 1)],
     },
     "large": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1)],
@@ -78,8 +78,11 @@ def padded(head_size: int) -> int:
     return max(16, 1 << (head_size - 1).bit_length())
 
 
-def tiles_for(family: Family, kind: Pass, head_size: int, item_size: int) -> Tiles:
+def tiles_for(family: Family, kind: Pass, head_size: int, item_size: int, sparse: bool) -> Tiles:
     row_bytes = padded(head_size) * item_size
+    if family == "hopper" and sparse and kind != "forward" and item_size == 2 and row_bytes <= 256:
+        # Reading the list takes up one stage, which leaves room for two programs on a multiprocessor.
+        return Tiles(64, 64, 4, 3)
     if item_size == 4:
         # A product in fp32 takes three in tf32, on split copies of its operands.
         row_bytes = min(max(512, 2 * row_bytes), 1024)
