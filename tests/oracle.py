@@ -103,3 +103,38 @@ def assert_matches(function, reference, tensors, reference_tensors=None):
             error = (got - want).abs().max()
             assert error <= bound, f"{name} is off by {error:.2e}, more than {bound:.2e}"
     return found
+
+
+def window(queries, keys, left=-1, right=-1):
+    """[Sq, Sk], with the last query aligned to the last key. -1 is no limit."""
+    allowed = torch.ones(queries, keys, dtype=torch.bool)
+    allowed = allowed if left < 0 else allowed.triu(keys - queries - left)
+    return allowed if right < 0 else allowed.tril(keys - queries + right)
+
+
+def packed_window(queries, keys, query_bounds, key_bounds, left=-1, right=-1):
+    allowed = torch.zeros(queries, keys, dtype=torch.bool)
+    for i in range(len(query_bounds) - 1):
+        part = allowed[query_bounds[i] : query_bounds[i + 1], key_bounds[i] : key_bounds[i + 1]]
+        part.copy_(window(*part.shape, left, right))
+    return allowed
+
+
+def topk_allowed(q, k, labels, own, top, causal=False, key_mask=None, scale=None):
+    """`labels` are the keys' blocks, and `own` is each query's nearest key, or -1 for a context query."""
+    device = q.device
+    q, k = q.detach().cpu().double(), k.detach().cpu().double()
+    (batch, queries, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
+    key_mask = torch.ones(batch, keys, dtype=torch.bool) if key_mask is None else key_mask.cpu()
+    visible = key_mask[:, None] & torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if causal else keys)
+    members = (labels == torch.arange(labels.max() + 1)[:, None]) & key_mask[:, None]
+    means = torch.einsum("bnk,bkhd->bnhd", members / members.sum(2, keepdim=True).clamp(min=1).double(), k)
+    logits = torch.einsum("bqhgd,bnhd->bhgqn", q.unflatten(2, (key_heads, -1)), means) * (scale or size**-0.5)
+    is_open = (visible.double() @ members.double().mT > 0)[:, None]
+    is_own = members[:, :, own].mT[:, None]
+    rivals = is_open & ~is_own if causal else is_open
+    scores = logits.masked_fill(~rivals[:, :, None], -math.inf).softmax(4).sum(2).nan_to_num(0)
+    scores = scores.masked_fill(is_own, math.inf).masked_fill(~is_open, -math.inf)
+    kept = scores.argsort(descending=True, stable=True).argsort() < top
+    allowed = (kept[..., labels] | (labels < 0) | (own < 0)[:, None]) & visible[:, None]
+    return allowed.repeat_interleave(heads // key_heads, 1).to(device)

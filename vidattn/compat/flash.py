@@ -1,0 +1,285 @@
+"""The six attention functions of flash-attn 2 (Dao, 2023)."""
+
+import functools
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, ParamSpec
+
+import torch
+from torch import Tensor
+
+from vidattn.checks import autocast, check_inputs, check_number, check_tensor
+from vidattn.compat.probabilities import probabilities
+from vidattn.functional import attend_band, scaled
+from vidattn.packing import sequence_bounds
+from vidattn.patterns import Problem
+
+_P = ParamSpec("_P")
+# `out`, or with `return_attn_probs` the tuple `(out, softmax_lse, probs)`. A union would fail every typed caller.
+_Result = Any
+_TODAY = ("window_size", "softcap", "alibi_slopes", "deterministic", "return_attn_probs")
+
+
+class _Options(NamedTuple):
+    dropout_p: float
+    softmax_scale: float | None
+    causal: bool
+    return_attn_probs: bool
+    window_size: Sequence[int]
+    softcap: float
+    alibi_slopes: None
+
+
+def _either_order(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+    """flash-attn 2.0 has `return_attn_probs` after `causal`. A pair in that place means today's order."""
+    place = function.__code__.co_argcount - 1
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> _Result:
+        if len(args) <= place or not isinstance(args[place], tuple | list):
+            return function(*args, **kwargs)
+        if len(args) > place + len(_TODAY):
+            raise TypeError(f"at most {', '.join(_TODAY)} may follow causal, got {len(args) - place} arguments")
+        for name, value in zip(_TODAY, args[place:], strict=False):
+            if name in kwargs:
+                raise TypeError(f"{name} is given both by position and by keyword")
+            kwargs[name] = value
+        return function(*args[:place], **kwargs)
+
+    return call
+
+
+def _check_options(options: _Options) -> None:
+    if options.alibi_slopes is not None:
+        raise ValueError("alibi_slopes must be None: ALiBi is not supported")
+    if not isinstance(options.causal, int | torch.SymBool | None):
+        raise TypeError(f"causal must be True or False, got {options.causal!r}")
+    if not isinstance(options.return_attn_probs, bool):
+        raise TypeError(f"return_attn_probs must be True or False, got {options.return_attn_probs!r}")
+    check_number("dropout_p", options.dropout_p)
+    if not 0 <= options.dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {options.dropout_p}")
+    if options.softmax_scale is not None:
+        check_number("softmax_scale", options.softmax_scale)
+    check_number("softcap", options.softcap)
+    if options.softcap < 0:
+        raise ValueError(f"softcap must be above 0, or 0 for none, got {options.softcap}")
+    window = options.window_size
+    integers = isinstance(window, tuple | list) and all(isinstance(n, int | torch.SymInt) for n in window)
+    if not integers or len(window) != 2:
+        raise TypeError(f"window_size must be two integers (left, right), with -1 for no limit, got {window!r}")
+
+
+def _pose(q: Tensor, options: _Options) -> tuple[Tensor, Problem]:
+    q, scale = scaled(q, options.softmax_scale)
+    seeds = None
+    if options.dropout_p > 0:
+        seeds = torch.randint(2**31 - 1, (q.shape[0], q.shape[2], q.shape[1]), dtype=torch.int32, device=q.device)
+    return q, Problem(
+        scale,
+        softcap=float(options.softcap),
+        left=options.window_size[0],
+        right=0 if options.causal else options.window_size[1],
+        dropout_p=float(options.dropout_p),
+        dropout_seeds=seeds,
+    )
+
+
+def _batched(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> _Result:
+    q, k, v = autocast(q, k, v)
+    check_inputs(q, k, v)
+    _check_options(options)
+    q, problem = _pose(q, options)
+    out, lse = attend_band(q, k, v, None, problem)
+    return (out, lse, probabilities(q, k, problem, q.shape[1], k.shape[1])) if options.return_attn_probs else out
+
+
+def _check_longest(name: str, value: object) -> None:
+    """A tensor passes unread, because reading it would wait for the device."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+
+
+def _packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    options: _Options,
+    suffixes: tuple[str, str] = ("_q", "_k"),
+) -> _Result:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x, "[total, H, D]")
+    q, k, v = autocast(q[None], k[None], v[None])
+    check_inputs(q, k, v)
+    _check_options(options)
+    for suffix, length in zip(suffixes, longest, strict=True):
+        _check_longest(f"max_seqlen{suffix}", length)
+    query_bounds = sequence_bounds(f"cu_seqlens{suffixes[0]}", cu_seqlens[0], q)
+    key_bounds = sequence_bounds(f"cu_seqlens{suffixes[1]}", cu_seqlens[1], k)
+    if key_bounds.shape != query_bounds.shape:
+        raise ValueError(
+            f"cu_seqlens_k must hold as many bounds as cu_seqlens_q, {len(query_bounds)}, got {len(key_bounds)}"
+        )
+    q, problem = _pose(q, options)
+    problem = problem._replace(query_bounds=query_bounds, key_bounds=key_bounds)
+    out, lse = attend_band(q, k, v, None, problem)
+    # Indexing would copy the whole gradient in the backward pass.
+    out, lse = out.squeeze(0), lse.squeeze(0)
+    return (out, lse, probabilities(q, k, problem, *longest)) if options.return_attn_probs else out
+
+
+def _unstack(name: str, x: Tensor, layout: str, count: int) -> tuple[Tensor, ...]:
+    check_tensor(name, x, layout)
+    if x.shape[-3] != count:
+        raise ValueError(f"{name} must have the shape {layout}, got {list(x.shape)}")
+    return x.unbind(-3)
+
+
+@_either_order
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    alibi_slopes: None = None,
+) -> _Result:
+    """Exact attention from q [B, Sq, H, D] to k and v [B, Sk, Hk, D], where Hk divides H.
+
+    Args:
+        dropout_p: the share of weights to drop, drawn from torch's generator.
+        softmax_scale: multiplies the scores; 1 / sqrt(D) by default.
+        causal: query i sees the keys up to i + Sk - Sq. A query with no key gives 0.
+        return_attn_probs: return `(out, softmax_lse, probs)`: the natural log of each row's sum, fp32 [B, H, Sq], and
+            the probabilities [B, H, Sq, Sk], negative where dropped. A large `probs` is empty if there is no dropout.
+        window_size: how many keys a query sees to the left and right of key i + Sk - Sq; -1 for all.
+        softcap: above 0, logits become softcap * tanh(logits / softcap).
+        deterministic: changes nothing, as the backward pass always is.
+        alibi_slopes: must be None.
+    """
+    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    return _batched(q, k, v, options)
+
+
+@_either_order
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    alibi_slopes: None = None,
+) -> _Result:
+    """`flash_attn_func` with k and v stacked as [B, Sk, 2, Hk, D]."""
+    k, v = _unstack("kv", kv, "[B, S, 2, H, D]", 2)
+    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    return _batched(q, k, v, options)
+
+
+@_either_order
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    alibi_slopes: None = None,
+) -> _Result:
+    """`flash_attn_func` with q, k and v stacked as [B, S, 3, H, D]."""
+    q, k, v = _unstack("qkv", qkv, "[B, S, 3, H, D]", 3)
+    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    return _batched(q, k, v, options)
+
+
+@_either_order
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    alibi_slopes: None = None,
+) -> _Result:
+    """`flash_attn_func` for each of several sequences, laid end to end as [total, H, D].
+
+    Sequence i is the rows from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Rows in no sequence give 0. `softmax_lse` is
+    [H, total]. The longest lengths only size `probs`, which is [sequences, H, max_seqlen_q, max_seqlen_k].
+    """
+    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    return _packed(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
+
+
+@_either_order
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    alibi_slopes: None = None,
+) -> _Result:
+    """`flash_attn_varlen_func` with k and v stacked as [total, 2, Hk, D]."""
+    k, v = _unstack("kv", kv, "[total, 2, H, D]", 2)
+    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    return _packed(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
+
+
+@_either_order
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    alibi_slopes: None = None,
+) -> _Result:
+    """`flash_attn_varlen_func` with q, k and v stacked as [total, 3, H, D]."""
+    q, k, v = _unstack("qkv", qkv, "[total, 3, H, D]", 3)
+    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    return _packed(q, k, v, (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen), options, suffixes=("", ""))
