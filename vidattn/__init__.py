@@ -7,6 +7,7 @@ from vidattn import variants as variants
 from vidattn.config.errors import ConfigError
 from vidattn.functional import attention
 from vidattn.grid import Grid
+from vidattn.layers import SelfAttention
 from vidattn.patterns import BlockPattern
 from vidattn.registry import Attention, build, register
 
@@ -18,6 +19,7 @@ __all__ = [
     "BlockPattern",
     "ConfigError",
     "Grid",
+    "SelfAttention",
     "apply",
     "attention",
     "build",
