@@ -3,7 +3,6 @@
 python -m benchmarks.bsa [speed] [memory] [first-call]
 """
 
-import argparse
 import math
 import os
 import subprocess
@@ -18,15 +17,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import vidattn
-from benchmarks.timing import both_ways, hardware, random_inputs, scratch_bytes, sdpa
+from benchmarks.timing import compare, label, random_inputs, run_parts, scratch_bytes, sdpa
 
 SHAPES = [((21, 45, 80), 40, 128), ((21, 30, 52), 12, 128)]
 LONG = ((75, 100, 100), 4, 128)
 LAYER = vidattn.build({"type": "bsa", "sparsity": 0.875})
-
-
-def label(grid: tuple[int, ...], heads: int, size: int) -> str:
-    return f"{'x'.join(map(str, grid))}, {heads}x{size}"
 
 
 def flex(tokens: int, heads: int) -> Callable[..., Tensor]:
@@ -47,10 +42,7 @@ def speed() -> None:
     for grid, heads, size in SHAPES:
         tensors = random_inputs(math.prod(grid), heads, size)
         peers = {"cuDNN": sdpa, "FlexAttention": flex(math.prod(grid), heads), "bsa": partial(LAYER, grid=grid)}
-        times = {name: both_ways(function, tensors) for name, function in peers.items()}
-        for name, pair in times.items():
-            cells = [f"{own:.2f} | {dense / own:.2f}" for own, dense in zip(pair, times["cuDNN"], strict=True)]
-            print(f"| {label(grid, heads, size)} | {name} | {' | '.join(cells)} |", flush=True)
+        compare(label(grid, heads, size), peers, tensors)
 
 
 def memory() -> None:
@@ -80,12 +72,4 @@ def first_call() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "memory": memory, "first-call": first_call}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    names = parser.parse_args().parts
-    if unknown := set(names) - set(parts):
-        parser.error(f"unknown parts {sorted(unknown)}: choose from {list(parts)}")
-    print(hardware(), flush=True)
-    for name in names:
-        parts[name]()
+    run_parts(__doc__, {"speed": speed, "memory": memory, "first-call": first_call})

@@ -1,7 +1,8 @@
 """How every benchmark times a call."""
 
+import argparse
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import triton
@@ -60,3 +61,29 @@ def sdpa(
     with sdpa_kernel(backend):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+
+
+def compare(setting: str, peers: Mapping[str, Callable[..., Tensor]], tensors: Sequence[Tensor]) -> None:
+    """Print a table row for each peer: forward ms, its speed over the first peer's, and the same for backward."""
+    first = None
+    for name, function in peers.items():
+        times = both_ways(function, tensors)
+        first = first or times
+        cells = [f"{own:.2f} | {base / own:.2f}" for own, base in zip(times, first, strict=True)]
+        print(f"| {setting} | {name} | {' | '.join(cells)} |", flush=True)
+
+
+def label(grid: Sequence[int], heads: int, size: int) -> str:
+    return f"{'x'.join(map(str, grid))}, {heads}x{size}"
+
+
+def run_parts(description: str, parts: Mapping[str, Callable[[], None]]) -> None:
+    """Run the parts that the command line names, or all."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    names = parser.parse_args().parts
+    if unknown := set(names) - set(parts):
+        parser.error(f"unknown parts {sorted(unknown)}: choose from {list(parts)}")
+    print(hardware(), flush=True)
+    for name in names:
+        parts[name]()

@@ -18,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import vidattn
-from vidattn import kernels, ops
+from vidattn import dispatch, kernels
+from vidattn.compat import flash_attn_func, flash_attn_varlen_func, parallel_softpick_attn
 
 # Shared memory for one block, in bytes. The compiler does not check it.
 LIMITS = {
@@ -56,10 +57,30 @@ def bsa(**options):
     return vidattn.build({"type": "bsa", **options})
 
 
-def many_lengths():
+def varlen(q, k, v, **options):
+    bounds = torch.tensor([0, 300, 1000])
+    return flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 700, 700, **options)
+
+
+def masked_softpick(q, k, v):
+    return vidattn.build({"type": "softpick"})(q, k, v, key_mask=torch.ones(1, 1000, dtype=torch.bool))
+
+
+EVERYTHING = {"dropout_p": 0.1, "window_size": (100, 20), "softcap": 30.0}
+
+
+def topk(**options):
+    return vidattn.build({"type": "topk", **options})
+
+
+def one_key_head_each(layer):
+    return lambda q, k, v, **options: layer(q[:, :, :1], k, v, **options)
+
+
+def many_lengths(layer):
     lengths = [200, 256, 257, 384, 1000, 1024, 1025, 2047, 2048, 2049, 4096, 5000, 8192, 17_550, 17_776, 32_760]
     for length in [*lengths, 32_768, 65_536, 75_600, 75_601]:
-        both_ways(partial(bsa(), grid=(length // 100, 10, 10)), 64, length=length)
+        both_ways(partial(layer, grid=(length // 100, 10, 10)), 64, length=length)
 
 
 CASES = {
@@ -72,7 +93,18 @@ CASES = {
     "bsa-chunk-256": partial(both_ways, bsa(chunk=(4, 8, 8)), 128),
     "dense-masked": partial(both_ways, partial(vidattn.attention, key_mask=torch.ones(1, 1000, dtype=torch.bool)), 128),
     "dense-strided": partial(both_ways, vidattn.attention, 128, spacing=2),
-    "lengths": many_lengths,
+    "causal-128": partial(both_ways, partial(flash_attn_func, causal=True), 128),
+    "softcap-128": partial(both_ways, partial(flash_attn_func, softcap=30.0), 128),
+    "varlen-128": partial(both_ways, varlen, 128),
+    **{f"flash-all-{size}": partial(both_ways, partial(flash_attn_func, **EVERYTHING), size) for size in (128, 256)},
+    **{f"varlen-all-{size}": partial(both_ways, partial(varlen, **EVERYTHING), size) for size in (128, 256)},
+    **{f"softpick-causal-{size}": partial(both_ways, parallel_softpick_attn, size) for size in (128, 256)},
+    "softpick-masked": partial(both_ways, masked_softpick, 128),
+    **{f"topk-{size}": partial(both_ways, one_key_head_each(topk()), size) for size in (64, 128, 256)},
+    **{f"topk-{size}-fp32": partial(both_ways, topk(), size, torch.float32) for size in (64, 256)},
+    "topk-grouped-causal": partial(both_ways, topk(chunk=(4, 4, 4), causal=True), 128),
+    "topk-lengths": partial(many_lengths, one_key_head_each(topk(top_k=2))),
+    "lengths": partial(many_lengths, bsa()),
 }
 
 
@@ -85,7 +117,7 @@ def builds(target, case):
         found[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(AbsentGPU(target))
-    ops.backend_for, JITFunction.run = lambda device: kernels, compile_only
+    dispatch.backend_for, JITFunction.run = lambda device: kernels, compile_only
     try:
         CASES[case]()
     finally:

@@ -197,3 +197,12 @@ def test_flash_attn_bsa(device):
 def test_wrong_input(call, error, message):
     with pytest.raises(error, match=message):
         call(*inputs("cpu", 100))
+
+
+@pytest.mark.filterwarnings("ignore:softpick")
+def test_softpick_over_the_same_blocks(device):
+    grid, tensors = Grid(5, 6, 7, start=3), inputs(device, 220)
+    labels = chunk_labels(grid, (4, 4, 4), 220)
+    allowed = bsa_allowed(*tensors[:2], labels, labels, sparsity=0.5)
+    layer = partial(bsa(sparsity=0.5, chunk=(4, 4, 4), normalizer="softpick"), grid=grid)
+    assert_matches(layer, partial(oracle.attention, allowed=allowed, softpick=1e-6), tensors)

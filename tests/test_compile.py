@@ -12,9 +12,9 @@ import pytest
 # For each tile table, the cases that come nearest to the limit of shared memory.
 SAMPLE = {
     "sm_80": ["bsa-128"],
-    "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32"],
+    "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256"],
     "sm_89": ["bsa-64"],
-    "sm_90": ["bsa-128", "bsa-256", "bsa-chunk-64", "dense-128"],
+    "sm_90": ["bsa-128", "bsa-256", "bsa-chunk-64", "dense-128", "softpick-causal-128"],
     "sm_100": ["bsa-128"],
     "sm_120": ["bsa-128"],
     "gfx942": ["bsa-128", "bsa-256"],

@@ -224,6 +224,8 @@ def test_a_wheel_carries_its_presets(tmp_path):
         "from vidattn.config import reader, rules\n"
         "for name in reader.presets(): print(rules.load(name).rules[0].place.source)"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
+    }
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert found.splitlines() == [str(tmp_path / "site/vidattn/presets" / f"{name}.yaml") for name in presets()]

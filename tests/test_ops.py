@@ -14,9 +14,15 @@ from tests.oracle import assert_matches, inputs, results
 from vidattn import Grid, dispatch
 from vidattn.eager import slabs
 
-BSA = partial(vidattn.build({"type": "bsa", "sparsity": 0.5, "chunk": [4, 4, 4]}), grid=Grid(4, 5, 7, start=3))
-CALLS = {"bsa": BSA, "dense": vidattn.attention}
+SPARSE = {
+    "bsa": vidattn.build({"type": "bsa", "sparsity": 0.6, "chunk": [4, 4, 4]}),
+    "topk": vidattn.build({"type": "topk", "top_k": 2, "chunk": [4, 4, 4]}),
+}
+CALLS = {"dense": vidattn.attention} | {name: partial(x, grid=Grid(4, 5, 7, start=3)) for name, x in SPARSE.items()}
+DEFAULTS = {"dense": vidattn.attention} | {name: vidattn.build({"type": name}) for name in SPARSE}
+each_layer = pytest.mark.parametrize("layer", SPARSE.values(), ids=SPARSE)
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+each_default = pytest.mark.parametrize("call", DEFAULTS.values(), ids=DEFAULTS)
 
 
 def offset_by_one(x):
@@ -51,7 +57,7 @@ def test_expanded_gradient(device, call):
     assert_same(torch.autograd.grad(out.sum(), leaves), expected)
 
 
-@pytest.mark.parametrize("call", [vidattn.build({"type": "bsa"}), vidattn.attention], ids=["bsa", "dense"])
+@each_default
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_offsets_beyond_32_bits(kernel_device, call, dim):
     tensors = inputs(kernel_device, 3, batch=3, heads=3)
@@ -88,10 +94,10 @@ def test_opcheck(call):
         torch.library.opcheck(op, args)
 
 
+@each_layer
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_fullgraph_at_several_lengths(dynamic):
+def test_fullgraph_at_several_lengths(layer, dynamic):
     torch.compiler.reset()
-    layer = vidattn.build({"type": "bsa", "sparsity": 0.6, "chunk": [4, 4, 4]})
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager" if dynamic else "inductor")
     for index, grid in enumerate([(5, 6, 7), (6, 9, 10), (7, 11, 5)]):
         tensors = inputs(ANYWHERE, Grid(*grid).tokens + 7)
@@ -107,11 +113,12 @@ def test_autocast(call):
     assert torch.equal(out, call(q, k, v))
 
 
-def test_training_after_inference_mode():
+@each_call
+def test_training_after_inference_mode(call):
     tensors = inputs(ANYWHERE, 157)
     with torch.inference_mode():
-        out = BSA(*tensors)
-    assert torch.equal(results(BSA, tensors)[0], out)
+        out = call(*tensors)
+    assert torch.equal(results(call, tensors)[0], out)
 
 
 @each_call
@@ -130,7 +137,7 @@ def test_small_slabs(monkeypatch, call):
     assert_same(results(call, tensors), expected)
 
 
-@pytest.mark.parametrize("call", [vidattn.build({"type": "bsa"}), vidattn.attention], ids=["bsa", "dense"])
+@each_default
 def test_pytorch_path_holds_no_square_matrix(call):
     def largest_allocation(length):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
@@ -158,10 +165,12 @@ def test_launches_on_the_tensor_s_device(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_no_host_sync():
+@pytest.mark.parametrize(
+    "layer", [*SPARSE.values(), vidattn.build({"type": "bsa", "cdf_threshold": 0.5})], ids=[*SPARSE, "mass"]
+)
+def test_no_host_sync(layer):
     q, k, v = (x.requires_grad_() for x in inputs("cuda", 1234))
     key_mask = torch.rand(1, 1234, device="cuda") < 0.9
-    layer = vidattn.build({"type": "bsa", "sparsity": 0.8, "cdf_threshold": 0.5})
     torch.cuda.set_sync_debug_mode("error")
     try:
         layer(q, k, v, grid=(9, 11, 12), key_mask=key_mask).sum().backward()
@@ -185,14 +194,15 @@ def test_graph_replay_follows_new_inputs(call):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("call", [vidattn.build({"type": "bsa"}), vidattn.attention], ids=["bsa", "dense"])
+@each_default
 def test_more_heads_than_a_launch_grid_is_high(call):
     assert_matches(call, oracle.attention, inputs("cuda", 2, batch=256, heads=256))
 
 
 @pytest.mark.gpu
-def test_results_repeat_bit_for_bit():
-    layer = partial(vidattn.build({"type": "bsa"}), grid=(13, 30, 45))
+@pytest.mark.parametrize("name", SPARSE)
+def test_results_repeat_bit_for_bit(name):
+    layer = partial(DEFAULTS[name], grid=(13, 30, 45))
     tensors = inputs("cuda", 13 * 30 * 45 + 226, heads=8, size=128, dtype=torch.bfloat16)
     first = results(layer, tensors)
     for _ in range(3):

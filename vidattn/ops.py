@@ -52,8 +52,8 @@ def arrange(x: Tensor, order: Tensor, mask: Tensor | None, block: int) -> Arrang
     return Arranged(*_arrange(x, order, mask, block, True))
 
 
-def block_means(x: Tensor, order: Tensor, block: int) -> Tensor:
-    return _arrange(x.detach(), order, None, block, False)[1]
+def block_means(x: Tensor, order: Tensor, block: int, mask: Tensor | None = None) -> Tensor:
+    return _arrange(x.detach(), order, mask, block, False)[1]
 
 
 def _select(

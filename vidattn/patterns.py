@@ -16,6 +16,8 @@ DROPOUT_BITS = 24
 SCORE_LIMIT = 1e30
 EMPTY_SCORE = -1e38
 
+NO_KEY = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class BlockPattern:
@@ -86,11 +88,21 @@ class Arranged(NamedTuple):
         )
 
 
+class Candidates(NamedTuple):
+    """The key blocks that query tokens choose among. A block is open to a query if its first key is."""
+
+    means: Tensor  # fp32 [B, Hk, blocks, D]
+    firsts: Tensor  # int32 [B, blocks]: each block's first valid key, or NO_KEY
+    lasts: Tensor  # int32 [Sq]: the last key that each query may see
+    own: Tensor  # int32 [B, Sq]: the block that each query keeps in any case, or -1
+
+
 class Problem(NamedTuple):
     """All that defines an attention call, beside q, k and v. Both back ends take it.
 
     With `keep`, k and v are arranged, and q is read through `query_order`. Without it, query i sees the keys from
-    i - left to i + right, counted from the ends of the two sequences, where -1 means no limit.
+    i - left to i + right, counted from the ends of the two sequences, where -1 means no limit. With `chosen`, it
+    sees only those of them that lie in its own blocks of `key_order`; `left` is then -1, and `right` -1 or 0.
     """
 
     scale: float  # above 0
@@ -109,6 +121,8 @@ class Problem(NamedTuple):
     query_bounds: Tensor | None = None  # packed sequences, with B = 1: int32 [sequences + 1], sorted and in range
     key_bounds: Tensor | None = None
     dropout_seeds: Tensor | None = None  # int32 [B, H, Sq]
+    chosen: Tensor | None = None  # int32 [B, Hk, Sq, top]: a set of blocks. Numbers out of range are ignored
+    key_order: Tensor | None = None  # int32 [B, slots]: each slot's key, or -1
 
 
 def blocks_in(tokens: int, block: int) -> int:

@@ -54,6 +54,7 @@ def block_sparse_attention(
     chunks: tuple[Chunk, Chunk],
     key_mask: Tensor | None = None,
     scale: float | None = None,
+    softpick_eps: float | None = None,
 ) -> Tensor:
     """`grids` and `chunks` are those of the queries and of the keys. The caller has checked every argument."""
     if q.numel() == 0 or k.numel() == 0:
@@ -69,4 +70,4 @@ def block_sparse_attention(
     most_pairs = keep.shape[2] * keep.shape[3] - (rows * (columns - count) if share is None else 0)
     q, scale = scaled(q, scale)
     pattern = BlockPattern(keep, query_block, key_block)
-    return attend_blocks(q, keys, values, pattern, query_order, Problem(scale), most_pairs)[0]
+    return attend_blocks(q, keys, values, pattern, query_order, Problem(scale, softpick_eps), most_pairs)[0]

@@ -2,5 +2,6 @@
 
 from vidattn.eager.attention import backward, forward
 from vidattn.eager.blocks import arrange, choose, restore, ribbon
+from vidattn.eager.tokens import best_blocks
 
-__all__ = ["arrange", "backward", "choose", "forward", "restore", "ribbon"]
+__all__ = ["arrange", "backward", "best_blocks", "choose", "forward", "restore", "ribbon"]

@@ -1,12 +1,11 @@
 """Attention and its gradients in fp32, one slab of queries at a time."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from vidattn.eager.blocks import put, take
+from vidattn.eager.blocks import put, slots_of, take
 from vidattn.eager.slabs import Slab, slabs, survives
 from vidattn.patterns import Problem
 
@@ -20,6 +19,13 @@ def _to_slots(x: Tensor, problem: Problem, hole: float = 0.0) -> Tensor:
 
 def _to_tokens(x: Tensor, problem: Problem, length: int) -> Tensor:
     return x if problem.query_order is None else put(x, problem.query_order, length)
+
+
+def _key_rows(x: Tensor, problem: Problem) -> Tensor:
+    """[B, Hk, Sk, D] in fp32. Keys in no block are zeroed, as a weight of 0 does not cancel NaN."""
+    if problem.key_order is not None:
+        x = x.where(slots_of(problem.key_order, x.shape[1])[:, :, None, None] >= 0, 0)
+    return x.transpose(1, 2).float().contiguous()
 
 
 def _like(x: Tensor, like: Tensor) -> Tensor:
@@ -69,16 +75,14 @@ def _dropout(slab: Slab, problem: Problem) -> Tensor:
     return survives(_runs(problem.dropout_seeds[..., None], slab), keys, problem.dropout_p) / (1 - problem.dropout_p)
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, problem: Problem, parts: Iterable[Slab] | None = None
-) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
     queries = _to_slots(q.transpose(1, 2), problem)
-    keys, values = (x.transpose(1, 2).float().contiguous() for x in (k, v))
+    keys, values = (_key_rows(x, problem) for x in (k, v))
     out = queries.new_zeros((*queries.shape[:3], v.shape[3]))
     lse = queries.new_full(
         (*queries.shape[:3], 1), math.log(problem.softpick_eps) if problem.softpick_eps else -math.inf
     )
-    for slab in slabs(q, k, problem) if parts is None else parts:
+    for slab in slabs(q, k, problem):
         logits = _logits(_runs(queries, slab), _read_keys(keys, slab, q.shape[2]), slab, problem)
         row_max = logits.amax(4, keepdim=True).clamp_(min=-3e38 if problem.softpick_eps is None else 0.0)
         weights = logits.sub_(row_max).exp_()
@@ -96,24 +100,16 @@ def forward(
 
 
 def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    out_grad: Tensor,
-    lse_grad: Tensor,
-    problem: Problem,
-    parts: Iterable[Slab] | None = None,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
 ) -> tuple[Tensor, Tensor, Tensor]:
     queries, outputs, grads = (_to_slots(x.transpose(1, 2), problem) for x in (q, out, out_grad))
-    keys, values = (x.transpose(1, 2).float().contiguous() for x in (k, v))
+    keys, values = (_key_rows(x, problem) for x in (k, v))
     log_sums = _to_slots(lse[..., None], problem, hole=-math.inf)
     empty = log_sums == -math.inf
     log_sums = log_sums.masked_fill(empty, math.inf)
     deltas = ((outputs * grads).sum(3, keepdim=True) - _to_slots(lse_grad[..., None], problem)).masked_fill_(empty, 0)
     q_grad, k_grad, v_grad = (x.new_zeros(x.shape) for x in (queries, keys, values))
-    for slab in slabs(q, k, problem) if parts is None else parts:
+    for slab in slabs(q, k, problem):
         query, grad, log_sum, delta = (_runs(x, slab) for x in (queries, grads, log_sums, deltas))
         key, value = (_read_keys(x, slab, q.shape[2]) for x in (keys, values))
         logits = _logits(query, key, slab, problem)

@@ -21,6 +21,12 @@ def put(slots: Tensor, order: Tensor, length: int) -> Tensor:
     return x[:, :, :length]
 
 
+def slots_of(order: Tensor, length: int) -> Tensor:
+    """For an order [B, slots], each token's slot [B, length], or -1 if it is in none."""
+    slots = torch.arange(order.shape[1], device=order.device).expand_as(order)
+    return slots.new_full((len(order), length + 1), -1).scatter_(1, order.long() % (length + 1), slots)[:, :length]
+
+
 def ribbon(path: Ribbon, device: torch.device) -> Tensor:
     frames, height, width, start, length, chunk_frames, chunk_height, block = path
     tokens = frames * height * width

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vidattn.eager.blocks import take
+from vidattn.eager.blocks import slots_of, take
 from vidattn.patterns import DROPOUT_BITS, DROPOUT_FACTORS, Problem
 
 SCORES = 2**21  # in one slab, unless a single row or block needs more
@@ -78,5 +78,21 @@ def _blocks(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
         first = last
 
 
+def _tokens(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
+    """Dense slabs under a mask: on a CPU, that is faster than gathering each token's own keys."""
+    assert problem.chosen is not None and problem.key_order is not None
+    count, slots = problem.key_order.shape[1] // problem.key_block, slots_of(problem.key_order, k.shape[1])
+    blocks = torch.where(slots < 0, count, slots // problem.key_block)
+    for slab in _bands(q, k, problem):
+        chosen = problem.chosen[:, :, slab.rows].long()
+        chosen = chosen.masked_fill((chosen < 0) | (chosen >= count), count + 1)
+        kept = chosen.new_zeros((*chosen.shape[:3], count + 2), dtype=torch.bool).scatter_(3, chosen, True)
+        seen = kept.gather(3, blocks[:, None, None, slab.keys].expand(*chosen.shape[:3], -1))
+        seen = seen.repeat_interleave(q.shape[2] // k.shape[2], 1)[:, :, None]
+        yield slab._replace(seen=seen if slab.seen is None else seen & slab.seen)
+
+
 def slabs(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
+    if problem.chosen is not None:
+        return _tokens(q, k, problem)
     return _bands(q, k, problem) if problem.keep is None else _blocks(q, k, problem)

@@ -1,9 +1,25 @@
 """The Triton back end. `vidattn.eager` has the same functions in PyTorch."""
 
-from vidattn.kernels.arrange import arrange, restore
-from vidattn.kernels.backward import backward
-from vidattn.kernels.choose import choose
-from vidattn.kernels.forward import forward
-from vidattn.kernels.ribbon import ribbon
+from torch import Tensor
 
-__all__ = ["arrange", "backward", "choose", "forward", "restore", "ribbon"]
+from vidattn.kernels.arrange import arrange, restore
+from vidattn.kernels.choose import choose
+from vidattn.kernels.ribbon import ribbon
+from vidattn.kernels.tile_backward import tile_backward
+from vidattn.kernels.tile_forward import tile_forward
+from vidattn.kernels.tokens.backward import token_backward
+from vidattn.kernels.tokens.forward import token_forward
+from vidattn.kernels.tokens.select import best_blocks
+from vidattn.patterns import Problem
+
+__all__ = ["arrange", "backward", "best_blocks", "choose", "forward", "restore", "ribbon"]
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    return (tile_forward if problem.chosen is None else token_forward)(q, k, v, problem)
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
+) -> tuple[Tensor, Tensor, Tensor]:
+    return (tile_backward if problem.chosen is None else token_backward)(q, k, v, out, lse, out_grad, lse_grad, problem)

@@ -83,7 +83,7 @@ def prepare(
         head_width=padded(head_size),
         value_size=value_size,
         value_width=padded(value_size),
-        precision="tf32x3" if q.element_size() == 4 and settings.current_family() != "amd" else "ieee",
+        precision=settings.dot_precision(q.element_size()),
         descriptors=descriptors,
         over_keys=over_keys,
         grouped=over_keys and heads > key_heads,

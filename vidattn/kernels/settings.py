@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 Family = Literal["hopper", "large", "small", "amd"]
-Pass = Literal["forward", "query_grads", "key_grads"]
+Pass = Literal["forward", "query_grads", "key_grads", "token_forward", "token_grads"]
 
 
 class Switches:
@@ -55,27 +55,39 @@ _TILES: dict[Family, dict[Pass, list[Tiles]]] = {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
         "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 8, 2), Tiles(16, 16, 4, 1)],
+        "token_forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 16, 4, 1)],
+        "token_grads": [Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), *_WIDE],
     },
     "large": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1)],
         "query_grads": [Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3), *_WIDE],
         "key_grads": [Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3), *_WIDE],
+        "token_forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), *_WIDE],
+        "token_grads": [Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), *_WIDE],
     },
     "small": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), *_WIDE],
         "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), *_WIDE],
+        "token_forward": [Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), *_WIDE],
+        "token_grads": [Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 1), *_WIDE],
     },
     "amd": {
         "forward": [Tiles(128, 64, 4, 1), Tiles(128, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(16, 16, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1), *_WIDE],
         "key_grads": [Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1), *_WIDE],
+        "token_forward": [Tiles(128, 64, 4, 1), Tiles(64, 64, 4, 1), *_WIDE],
+        "token_grads": [Tiles(64, 32, 4, 1), Tiles(32, 32, 4, 1), *_WIDE],
     },
 }
 
 
 def padded(head_size: int) -> int:
     return max(16, 1 << (head_size - 1).bit_length())
+
+
+def dot_precision(item_size: int) -> str:
+    return "tf32x3" if item_size == 4 and current_family() != "amd" else "ieee"
 
 
 def tiles_for(family: Family, kind: Pass, head_size: int, item_size: int, sparse: bool) -> Tiles:

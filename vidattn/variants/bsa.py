@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vidattn.checks import autocast, check_inputs
 from vidattn.grid import GridLike, as_grids
+from vidattn.normalizers import Normalizer, softpick_eps
 from vidattn.order import as_chunk
 from vidattn.registry import Attention, register
 from vidattn.selection import Budget, block_sparse_attention
@@ -22,6 +23,7 @@ class BlockSparse(Attention):
         cdf_threshold: keep the best blocks while their share of the softmax over block scores stays within this.
         chunk: frames, rows and columns of a block.
         key_chunk: the same for keys, where it differs.
+        normalizer: softmax, or softpick. The choice of blocks is the same for both.
     """
 
     def __init__(
@@ -30,12 +32,14 @@ class BlockSparse(Attention):
         cdf_threshold: float | None = None,
         chunk: tuple[int, int, int] = (4, 4, 8),
         key_chunk: tuple[int, int, int] | None = None,
+        normalizer: Normalizer = "softmax",
     ) -> None:
         super().__init__()
         if sparsity is _UNSET:
             sparsity = 0.875 if cdf_threshold is None else None
         self.budget = Budget(sparsity, cdf_threshold)
         self.chunks = as_chunk("chunk", chunk), as_chunk("key_chunk", chunk if key_chunk is None else key_chunk)
+        self.softpick_eps = softpick_eps(normalizer)
 
     def forward(
         self,
@@ -51,7 +55,7 @@ class BlockSparse(Attention):
         q, k, v = autocast(q, k, v)
         check_inputs(q, k, v, key_mask, scale)
         grids = as_grids(grid, key_grid, q.shape[1], k.shape[1])
-        return block_sparse_attention(q, k, v, self.budget, grids, self.chunks, key_mask, scale)
+        return block_sparse_attention(q, k, v, self.budget, grids, self.chunks, key_mask, scale, self.softpick_eps)
 
     def extra_repr(self) -> str:
         return f"{self.budget}, chunks={self.chunks}"

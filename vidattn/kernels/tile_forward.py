@@ -65,7 +65,7 @@ def suits_hopper(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
     return blocks and heads and problem.dropout_seeds is None and use_descriptors(problem, k, v)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+def tile_forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
     out = result_like(q, problem, v.shape[3])
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
     if problem.query_bounds is not None:

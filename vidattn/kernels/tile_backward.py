@@ -200,14 +200,16 @@ def query_statistics(
     return statistics, arranged[0], arranged[1]
 
 
-def backward(
+def tile_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
 ) -> tuple[Tensor, Tensor, Tensor]:
     q_grad, k_grad, v_grad = (result_like(x, problem, x.shape[3]) for x in (q, k, v))
     statistics, queries, grads = query_statistics(q, v, out, lse, out_grad, lse_grad, problem)
     descriptors = use_descriptors(problem, queries, k, v, grads)
 
-    grid, tiles, arguments = prepare(q, v, problem, portable_tiles("query_grads", q, v, problem), descriptors=descriptors)
+    grid, tiles, arguments = prepare(
+        q, v, problem, portable_tiles("query_grads", q, v, problem), descriptors=descriptors
+    )
     _query_grads_kernel[grid](
         rows_of(queries),
         streamed(k, tiles.step, descriptors),
