@@ -51,15 +51,23 @@ def test_ltx_long_video_restarts_its_steps_in_each_window():
     assert tags() == "012" * 2
 
 
-@pytest.mark.parametrize("preset", presets())
-def test_every_preset_generates(preset):
+def equals_stock(preset, **size):
     pipe, arguments = tiny_models.wan_pipeline()
-    arguments |= dict(height=128, width=192, guidance_scale=1.0)
+    arguments |= dict(guidance_scale=1.0, **size)
     stock = generate(pipe, arguments)
     vidattn.apply(pipe, preset)
     latents = generate(pipe, arguments)
     assert latents.isfinite().all()
-    assert torch.allclose(latents, stock, atol=1e-4, rtol=0) == (preset == "dense")
+    return torch.allclose(latents, stock, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_generates(preset):
+    """A preset that keeps all three blocks of a small video must equal stock there, and differ on a longer one."""
+    frames_to_skip_blocks = {"radial": 65, "tile": 65, "topk": 193}.get(preset)
+    assert equals_stock(preset, height=128, width=192) == (preset == "dense" or frames_to_skip_blocks is not None)
+    if frames_to_skip_blocks:
+        assert not equals_stock(preset, height=128, width=192, num_frames=frames_to_skip_blocks, num_inference_steps=1)
 
 
 def test_shares_count_steps_not_model_calls_under_a_scheduler_swapped_in_later():

@@ -2,5 +2,7 @@
 
 from vidattn.variants.bsa import BlockSparse as BlockSparse
 from vidattn.variants.dense import Dense as Dense
+from vidattn.variants.radial import Radial as Radial
 from vidattn.variants.softpick import Softpick as Softpick
+from vidattn.variants.tile import Tile as Tile
 from vidattn.variants.topk import TopK as TopK
