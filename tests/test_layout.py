@@ -1,0 +1,84 @@
+"""A file imports only from its own layer or lower ones."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A name covers the modules within it, unless they are listed themselves.
+LAYERS = [
+    ["checks", "grid", "normalizers", "packing", "patterns"],
+    ["eager", "kernels"],
+    ["dispatch", "ops"],
+    ["functional", "order"],
+    ["clustering", "fixed_patterns", "scores", "selection", "token_selection"],
+    ["config", "registry"],
+    ["compat", "config.rules", "layers", "parallel", "variants"],
+    ["diffusers"],
+    ["tune"],
+    ["__init__", "cli"],
+    ["__main__"],
+]
+LEVELS = {f"vidattn.{name}": level for level, names in enumerate(LAYERS) for name in names}
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def level(module):
+    """A name that the package itself exports, such as `vidattn.build`, comes from its `__init__`."""
+    parts = module.split(".")
+    prefixes = (".".join(parts[:length]) for length in range(len(parts), 1, -1))
+    return next((LEVELS[prefix] for prefix in prefixes if prefix in LEVELS), LEVELS["vidattn.__init__"])
+
+
+def imports(module, source):
+    """Those inside functions, those for type checkers and `import_module` of a literal count too."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names=names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module=base, names=names, level=dots):
+                base = resolve_name("." * dots + (base or ""), module.rpartition(".")[0])
+                yield from (f"{base}.{alias.name}" for alias in names)
+            case ast.Call(
+                func=ast.Attribute(attr="import_module") | ast.Name(id="import_module"),
+                args=[ast.Constant(value=str(name)), *_],
+            ):
+                yield name
+
+
+def upward(module, source):
+    ours = (name for name in imports(module, source) if name.partition(".")[0] == "vidattn")
+    return [f"{module} imports {name}" for name in ours if level(name) > level(module)]
+
+
+FILES = sorted((ROOT / "vidattn").rglob("*.py"))
+
+
+def test_every_file_has_a_layer():
+    assert FILES
+    assert not {".".join(module_of(path).split(".")[:2]) for path in FILES} - LEVELS.keys()
+
+
+def test_no_import_goes_up():
+    assert not [fault for path in FILES for fault in upward(module_of(path), path.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import vidattn",
+        "import vidattn.ops",
+        "from vidattn import build",
+        "from vidattn import ops",
+        "from ..ops import attend",
+        "def late():\n    from vidattn.variants.bsa import BlockSparse",
+        "importlib.import_module('vidattn.ops')",
+    ],
+)
+def test_each_spelling_of_an_import_is_seen(source):
+    assert upward("vidattn.kernels.launch", source)
