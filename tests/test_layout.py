@@ -9,17 +9,17 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A name covers the modules within it, unless they are listed themselves.
 LAYERS = [
-    ["checks", "grid", "normalizers", "packing", "patterns"],
+    ["checks", "grid", "normalizers", "packing", "patterns", "stopwatch", "tree"],
     ["eager", "kernels"],
     ["dispatch", "ops"],
     ["functional", "order"],
-    ["clustering", "fixed_patterns", "scores", "selection", "token_selection"],
+    ["clustering", "correction", "fixed_patterns", "selection", "token_selection"],
     ["config", "registry"],
-    ["compat", "config.rules", "layers", "parallel", "variants"],
+    ["compat", "config.describe", "config.rules", "layers", "parallel", "variants"],
     ["diffusers"],
-    ["tune"],
-    ["__init__", "cli"],
-    ["__main__"],
+    ["bench", "tuning"],
+    ["__init__"],
+    ["__main__", "cli"],
 ]
 LEVELS = {f"vidattn.{name}": level for level, names in enumerate(LAYERS) for name in names}
 
@@ -61,11 +61,13 @@ FILES = sorted((ROOT / "vidattn").rglob("*.py"))
 
 def test_every_file_has_a_layer():
     assert FILES
-    assert not {".".join(module_of(path).split(".")[:2]) for path in FILES} - LEVELS.keys()
+    missing = {".".join(module_of(path).split(".")[:2]) for path in FILES} - LEVELS.keys()
+    assert not missing, f"add {sorted(missing)} to LAYERS"
 
 
 def test_no_import_goes_up():
-    assert not [fault for path in FILES for fault in upward(module_of(path), path.read_text(encoding="utf-8"))]
+    faults = [fault for path in FILES for fault in upward(module_of(path), path.read_text(encoding="utf-8"))]
+    assert not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize(
