@@ -1,8 +1,9 @@
+import functools
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -12,7 +13,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # Shrinking a failure takes minutes in the interpreter.
 )
 settings.load_profile("seeded")
 
@@ -21,6 +27,28 @@ def pytest_collection_modifyitems(config, items):
     if not GPU:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@functools.cache
+def _hasten_interpreter():
+    """Triton's interpreter patches its language anew at each nested call, which takes most of a test's time.
+
+    Once for each module in each launch does the same.
+    """
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def fresh_launch(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
 
 
 def _use(name, monkeypatch):
@@ -32,6 +60,7 @@ def _use(name, monkeypatch):
     from vidattn.kernels import settings as kernel_settings
 
     if not GPU:
+        _hasten_interpreter()
         monkeypatch.setattr(dispatch, "backend_for", lambda device: kernels)
     if name == "portable" or not GPU:
         monkeypatch.setattr(kernel_settings, "current_family", lambda: "small")

@@ -73,6 +73,10 @@ def topk(**options):
     return vidattn.build({"type": "topk", **options})
 
 
+def cluster():
+    return vidattn.build({"type": "cluster"})
+
+
 def one_key_head_each(layer):
     return lambda q, k, v, **options: layer(q[:, :, :1], k, v, **options)
 
@@ -104,6 +108,12 @@ CASES = {
     **{f"topk-{size}-fp32": partial(both_ways, topk(), size, torch.float32) for size in (64, 256)},
     "topk-grouped-causal": partial(both_ways, topk(chunk=(4, 4, 4), causal=True), 128),
     "topk-lengths": partial(many_lengths, one_key_head_each(topk(top_k=2))),
+    **{f"fill-{size}": partial(both_ways, bsa(fill="centroids"), size) for size in (64, 128)},
+    "fill-chunk-64": partial(both_ways, bsa(fill="centroids", chunk=(4, 4, 4)), 128),
+    **{f"cluster-{size}": partial(both_ways, cluster(), size, length=5000) for size in (64, 128, 256)},
+    **{f"cluster-{size}-fp32": partial(both_ways, cluster(), size, torch.float32) for size in (64, 256)},
+    "cluster-masked": partial(both_ways, partial(cluster(), key_mask=torch.ones(1, 1000, dtype=torch.bool)), 128),
+    "cluster-lengths": partial(many_lengths, cluster()),
     "lengths": partial(many_lengths, bsa()),
 }
 

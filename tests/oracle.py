@@ -138,3 +138,18 @@ def topk_allowed(q, k, labels, own, top, causal=False, key_mask=None, scale=None
     kept = scores.argsort(descending=True, stable=True).argsort() < top
     allowed = (kept[..., labels] | (labels < 0) | (own < 0)[:, None]) & visible[:, None]
     return allowed.repeat_interleave(heads // key_heads, 1).to(device)
+
+
+def filled_attention(q, k, v, allowed, groups, key_mask=None, scale=None):
+    """Each group of keys that a query skips counts as so many copies of its mean key, with its mean value.
+
+    `groups` labels the keys, as [Sk] or [B, Hk, Sk].
+    """
+    groups = groups.to(q.device).expand(k.shape[0], k.shape[2], -1)
+    valid = torch.ones_like(groups, dtype=torch.bool) if key_mask is None else key_mask[:, None].expand_as(groups)
+    together = (groups[..., None] == groups[..., None, :]) & valid[:, :, None]
+    averaging = (together / together.sum(3, keepdim=True).clamp(min=1).double()).to(q.dtype)
+    key_means, value_means = (torch.einsum("bhij,bjhd->bihd", averaging, x) for x in (k, v))
+    skipped = ~allowed & valid.repeat_interleave(q.shape[2] // k.shape[2], 1)[:, :, None]
+    keys, values = torch.cat([k, key_means], 1), torch.cat([v, value_means], 1)
+    return attention(q, keys, values, torch.cat([allowed, skipped], 3), scale=scale)

@@ -1,6 +1,5 @@
 """Reading configs as people type them, and resolving their rules."""
 
-import importlib.util
 import os
 import re
 import subprocess

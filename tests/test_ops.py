@@ -17,6 +17,7 @@ from vidattn.eager import slabs
 SPARSE = {
     "bsa": vidattn.build({"type": "bsa", "sparsity": 0.6, "chunk": [4, 4, 4]}),
     "topk": vidattn.build({"type": "topk", "top_k": 2, "chunk": [4, 4, 4]}),
+    "cluster": vidattn.build({"type": "cluster", "sparsity": 0.6, "block": 64}),
 }
 CALLS = {"dense": vidattn.attention} | {name: partial(x, grid=Grid(4, 5, 7, start=3)) for name, x in SPARSE.items()}
 DEFAULTS = {"dense": vidattn.attention} | {name: vidattn.build({"type": name}) for name in SPARSE}

@@ -5,11 +5,12 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vidattn import ops
 from vidattn.checks import autocast, check_device, check_inputs
 from vidattn.order import run_order
-from vidattn.patterns import Arranged, BlockPattern, Problem, blocks_in
+from vidattn.patterns import CENTROIDS, Arranged, BlockPattern, Problem, blocks_in
 
 
 def scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
@@ -36,19 +37,33 @@ def attend_blocks(
     query_order: Tensor,
     problem: Problem,
     most_pairs: int | None = None,
+    fill_group: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`most_pairs` promises a bound on the pairs that one head keeps, which saves memory."""
+    """`most_pairs` promises a bound on the pairs that one head keeps, which saves memory.
+
+    With `fill_group`, keys and values hold a centroid for so many slots, to stand in for them where they are skipped.
+    """
+    keep, slots = pattern.keep, keys.valid.shape[2]
     blocks = Problem(
         problem.scale,
         problem.softpick_eps,
         query_block=pattern.query_block,
         key_block=pattern.key_block,
-        most_pairs=pattern.keep.shape[2] * pattern.keep.shape[3] if most_pairs is None else most_pairs,
-        keep=pattern.keep,
+        most_pairs=keep.shape[2] * keep.shape[3] if most_pairs is None else most_pairs,
+        keep=keep,
         query_order=query_order,
         key_valid=keys.valid,
         key_counts=keys.counts,
     )
+    if fill_group:
+        extra = (keys.rows.shape[1] - slots) // pattern.key_block
+        blocks = blocks._replace(
+            most_pairs=blocks.most_pairs + keep.shape[2] * extra,
+            fill_group=fill_group,
+            keep=F.pad(keep.expand(q.shape[0], q.shape[2], -1, -1), (0, extra), value=True),
+            key_counts=F.pad(keys.counts, (0, extra), value=CENTROIDS),
+            group_sizes=keys.sizes,
+        )
     return ops.attend(q, keys.rows, values.rows, blocks)
 
 

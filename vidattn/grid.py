@@ -46,3 +46,8 @@ def as_grids(
     if key_grid is not None:
         return query_grid, as_grid("key_grid", key_grid, keys)
     return query_grid, None if grid is None else as_grid("key_grid (by default, grid)", grid, keys)
+
+
+def or_whole(grid: Grid | None, length: int) -> Grid:
+    """With no grid, all tokens are video, one to a frame."""
+    return Grid(length, 1, 1) if grid is None else grid

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vidattn.dispatch import define
-from vidattn.patterns import Arranged, Problem, Ribbon
+from vidattn.patterns import Arranged, Blocks, Problem, Ribbon
 
 SCORE_TABLE = 2**23  # the block scores that exist at one time
 
@@ -17,43 +17,55 @@ ribbon = define(
     lambda device, *sizes: torch.empty((1, 1, Ribbon(*sizes).slots), dtype=torch.int32, device=device),
 )
 
+_BLOCKS = "int block, int group, bool fill"
+
 _restore = define(
-    "restore(Tensor arranged, Tensor order, Tensor valid, int block, SymInt length) -> Tensor",
-    lambda backend, arranged, order, valid, *sizes: backend.restore(
-        arranged, order.contiguous(), valid.contiguous(), *sizes
+    f"restore(Tensor arranged, Tensor order, Tensor valid, Tensor sizes, SymInt length, {_BLOCKS}) -> Tensor",
+    lambda backend, arranged, order, valid, sizes, length, *blocks: backend.restore(
+        arranged, order.contiguous(), valid.contiguous(), sizes.contiguous(), length, Blocks(*blocks)
     ),
-    lambda arranged, order, valid, block, length: arranged.new_empty((arranged.shape[0], length, *arranged.shape[2:])),
+    lambda rows, order, valid, sizes, length, *_: rows.new_empty((rows.shape[0], length, *rows.shape[2:])),
 )
 
 
 def _save_arrangement(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, order, _, ctx.block, _ = inputs
-    ctx.length = x.shape[1]
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(order, output[2])
+    x, order, _, _, *ctx.blocks = inputs
+    arranged, ctx.length = Arranged(*output), x.shape[1]
+    ctx.mark_non_differentiable(arranged.means)
+    ctx.save_for_backward(order, arranged.valid, arranged.sizes)
 
 
 def _arrange_grads(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    order, valid = ctx.saved_tensors
-    return _restore(grad, order, valid, ctx.block, ctx.length), None, None, None, None
+    return _restore(grad, *ctx.saved_tensors, ctx.length, *ctx.blocks), *[None] * 6
 
 
 _arrange = define(
-    "arrange(Tensor x, Tensor order, Tensor? mask, int block, bool copy) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda backend, x, order, *rest: tuple(backend.arrange(x, order.contiguous(), *rest)),
-    lambda x, order, mask, block, copy: tuple(Arranged.empty(x, order, block, copy)),
+    f"arrange(Tensor x, Tensor order, Tensor? mask, bool copy, {_BLOCKS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    lambda backend, x, order, mask, copy, *rest: tuple(
+        backend.arrange(x, order.contiguous(), mask, Blocks(*rest), copy)
+    ),
+    lambda x, order, mask, copy, *blocks: tuple(Arranged.empty(x, order, Blocks(*blocks), copy)),
     _save_arrangement,
     _arrange_grads,
 )
 
 
-def arrange(x: Tensor, order: Tensor, mask: Tensor | None, block: int) -> Arranged:
+def arrange(
+    x: Tensor, order: Tensor, mask: Tensor | None, block: int, group: int | None = None, fill: bool = False
+) -> Arranged:
     """Only `rows` carries a gradient."""
-    return Arranged(*_arrange(x, order, mask, block, True))
+    return Arranged(*_arrange(x, order, mask, True, block, group or block, fill))
 
 
-def block_means(x: Tensor, order: Tensor, block: int, mask: Tensor | None = None) -> Tensor:
-    return _arrange(x.detach(), order, mask, block, False)[1]
+def pool(x: Tensor, order: Tensor, mask: Tensor | None, block: int, group: int | None = None) -> Arranged:
+    """`arrange` without the rows."""
+    return Arranged(*_arrange(x.detach(), order, mask, False, block, group or block, False))
+
+
+def score_slabs(keep: Tensor, rows: int, columns: int, count: int) -> list[slice]:
+    """The rows of `keep` to score at one time. There are none if every block is kept."""
+    height = max(1, SCORE_TABLE // (keep.shape[0] * keep.shape[1] * columns))
+    return [slice(first, min(first + height, rows)) for first in range(0, rows, height) if count < columns]
 
 
 def _select(
@@ -70,11 +82,7 @@ def _select(
     batch, heads, query_blocks, size = query_means.shape
     key_heads, key_blocks = key_means.shape[1:3]
     keep = key_counts.new_ones((batch, heads, query_blocks, key_blocks), dtype=torch.bool)
-    if count >= columns:
-        return keep
-    height = max(1, SCORE_TABLE // (batch * heads * columns))
-    for first in range(0, rows, height):
-        slab = slice(first, min(first + height, rows))
+    for slab in score_slabs(keep, rows, columns, count):
         scores = query_means[:, :, slab].reshape(batch, key_heads, -1, size) @ key_means[:, :, :columns].mT
         scores = scores.view(batch, heads, -1, columns)
         backend.choose(scores, key_counts.contiguous(), keep[:, :, slab, :columns], count, share, size**-0.5)
@@ -94,9 +102,9 @@ _FIRST_TENSOR = Problem._fields.index("keep")
 
 
 def _problem(fields: tuple[Any, ...]) -> Problem:
-    """Kernels take strides for `keep` alone, which may be broadcast."""
-    tables = (x if x is None else x.contiguous() for x in fields[_FIRST_TENSOR + 1 :])
-    return Problem(*fields[: _FIRST_TENSOR + 1], *tables)
+    """Kernels take strides for `keep` alone, which may be broadcast unless there are centroids."""
+    first = _FIRST_TENSOR + (Problem(*fields).group_sizes is None)
+    return Problem(*fields[:first], *(x if x is None else x.contiguous() for x in fields[first:]))
 
 
 def _attention_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ SCORE_LIMIT = 1e30
 EMPTY_SCORE = -1e38
 
 NO_KEY = 2**31 - 1
+CENTROIDS = -1  # the count of a key block that holds centroids
 
 
 @dataclass(frozen=True)
@@ -67,25 +68,45 @@ class Ribbon(NamedTuple):
         return (blocks_in(video, self.block) + blocks_in(self.length - video, self.block)) * self.block
 
 
+class Blocks(NamedTuple):
+    """A block holds `size` slots, in groups of `group`. With `fill`, the groups' means follow as blocks of their own."""
+
+    size: int
+    group: int
+    fill: bool = False
+
+    def centroid_slots(self, slots: int) -> int:
+        return blocks_in(slots // self.group, self.size) * self.size if self.fill else 0
+
+
 class Arranged(NamedTuple):
     """Tokens laid out in blocks. A slot holds one token, or zeros if it is a hole or its token is masked."""
 
-    rows: Tensor  # [B, slots, H, D]
-    means: Tensor  # fp32 [B, H, blocks, D], over the valid slots
+    rows: Tensor  # [B, slots + centroid slots, H, D]
+    means: Tensor  # fp32 [B, H, groups, D], over the valid slots
     valid: Tensor  # bool [B, H, slots]
     counts: Tensor  # int32 [B, H, blocks]: the valid slots of each block
+    sizes: Tensor  # int32 [B, H, groups]: those of each group
 
     @staticmethod
-    def empty(x: Tensor, order: Tensor, block: int, copy: bool) -> "Arranged":
+    def empty(x: Tensor, order: Tensor, blocks: Blocks, copy: bool) -> "Arranged":
         """Without `copy`, `rows` has no slots. Each head's rows lie together, as kernels stream them."""
         batch, _, heads, size = x.shape
         slots = order.shape[2]
         return Arranged(
-            x.new_empty((batch, heads, slots if copy else 0, size)).transpose(1, 2),
-            x.new_empty((batch, heads, slots // block, size), dtype=torch.float32),
+            x.new_empty((batch, heads, slots + blocks.centroid_slots(slots) if copy else 0, size)).transpose(1, 2),
+            x.new_empty((batch, heads, slots // blocks.group, size), dtype=torch.float32),
             x.new_empty((batch, heads, slots), dtype=torch.bool),
-            x.new_empty((batch, heads, slots // block), dtype=torch.int32),
+            x.new_empty((batch, heads, slots // blocks.size), dtype=torch.int32),
+            x.new_empty((batch, heads, slots // blocks.group), dtype=torch.int32),
         )
+
+
+class Groups(NamedTuple):
+    """As in Arranged, but with the means in the tokens' dtype."""
+
+    means: Tensor
+    sizes: Tensor
 
 
 class Candidates(NamedTuple):
@@ -103,6 +124,9 @@ class Problem(NamedTuple):
     With `keep`, k and v are arranged, and q is read through `query_order`. Without it, query i sees the keys from
     i - left to i + right, counted from the ends of the two sequences, where -1 means no limit. With `chosen`, it
     sees only those of them that lie in its own blocks of `key_order`; `left` is then -1, and `right` -1 or 0.
+
+    With `group_sizes`, the last key blocks hold one centroid for each `fill_group` slots of the others, and `keep`
+    is whole and contiguous. A query sees the centroids of the blocks that it skips, with log(size) added to the logit.
     """
 
     scale: float  # above 0
@@ -114,10 +138,12 @@ class Problem(NamedTuple):
     query_block: int = 0
     key_block: int = 0
     most_pairs: int = 0  # a bound on the True entries of one head of `keep`
+    fill_group: int = 0
     keep: Tensor | None = None  # bool [B or 1, H or 1, query blocks, key blocks]
     query_order: Tensor | None = None  # int32 [B or 1, H or 1, slots]: each slot's token, or -1
     key_valid: Tensor | None = None  # as in Arranged
     key_counts: Tensor | None = None
+    group_sizes: Tensor | None = None
     query_bounds: Tensor | None = None  # packed sequences, with B = 1: int32 [sequences + 1], sorted and in range
     key_bounds: Tensor | None = None
     dropout_seeds: Tensor | None = None  # int32 [B, H, Sq]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from vidattn.functional import attend_blocks, nothing_to_attend, scaled
 from vidattn.grid import Grid
 from vidattn.order import Chunk, token_order
 from vidattn.patterns import BlockPattern, Problem
+
+UNSET: Any = object()
+Fill = Literal["centroids"] | None
 
 _PARTS = 10**9
 # Rounding in a running sum must not cost a block that lies exactly on the threshold.
@@ -36,6 +40,13 @@ class Budget:
             if not 0 <= self.cdf_threshold <= 1:
                 raise ValueError(f"cdf_threshold must be a share from 0 to 1, such as 0.9, got {self.cdf_threshold}")
 
+    @classmethod
+    def of(cls, sparsity: float | None, cdf_threshold: float | None) -> Self:
+        """From a variant's keys, where a threshold given alone is the only rule."""
+        if sparsity is UNSET:
+            sparsity = 0.875 if cdf_threshold is None else None
+        return cls(sparsity, cdf_threshold)
+
     def fewest(self, blocks: int) -> int:
         if self.cdf_threshold == 1:
             return blocks
@@ -43,6 +54,21 @@ class Budget:
             return 1
         # In integers, as (1 - 0.9) * 20 is below 2 in floats.
         return max(1, blocks * (round((1 - self.sparsity) * _PARTS) + 1) // _PARTS)
+
+    @property
+    def share(self) -> float | None:
+        return None if self.cdf_threshold is None else self.cdf_threshold * _SLACK
+
+    def most_pairs(self, keep: Tensor, rows: int, columns: int) -> int:
+        """A bound on the pairs that one head of `keep` holds, where the first `rows` by `columns` are video."""
+        skipped = rows * (columns - self.fewest(columns)) if self.cdf_threshold is None else 0
+        return keep.shape[2] * keep.shape[3] - skipped
+
+
+def has_fill(fill: Fill) -> bool:
+    if fill not in ("centroids", None):
+        raise ValueError(f"fill must be 'centroids' or None, got {fill!r}")
+    return fill is not None
 
 
 def block_sparse_attention(
@@ -55,6 +81,7 @@ def block_sparse_attention(
     key_mask: Tensor | None = None,
     scale: float | None = None,
     softpick_eps: float | None = None,
+    fill: bool = False,
 ) -> Tensor:
     """`grids` and `chunks` are those of the queries and of the keys. The caller has checked every argument."""
     if q.numel() == 0 or k.numel() == 0:
@@ -62,12 +89,11 @@ def block_sparse_attention(
     query_block, key_block = math.prod(chunks[0]), math.prod(chunks[1])
     query_order, rows = token_order(q, grids[0], chunks[0])
     key_order, columns = token_order(k, grids[1], chunks[1])
-    keys, values = (ops.arrange(x, key_order, key_mask, key_block) for x in (k, v))
-    count = budget.fewest(columns)
-    share = None if budget.cdf_threshold is None else budget.cdf_threshold * _SLACK
-    query_means = ops.block_means(q, query_order, query_block)
-    keep = ops.select(query_means, keys.means, keys.counts, rows, columns, count, share)
-    most_pairs = keep.shape[2] * keep.shape[3] - (rows * (columns - count) if share is None else 0)
+    keys, values = (ops.arrange(x, key_order, key_mask, key_block, fill=fill) for x in (k, v))
+    query_means = ops.pool(q, query_order, None, query_block).means
+    keep = ops.select(query_means, keys.means, keys.counts, rows, columns, budget.fewest(columns), budget.share)
+    most_pairs = budget.most_pairs(keep, rows, columns)
     q, scale = scaled(q, scale)
     pattern = BlockPattern(keep, query_block, key_block)
-    return attend_blocks(q, keys, values, pattern, query_order, Problem(scale, softpick_eps), most_pairs)[0]
+    problem = Problem(scale, softpick_eps)
+    return attend_blocks(q, keys, values, pattern, query_order, problem, most_pairs, key_block if fill else 0)[0]

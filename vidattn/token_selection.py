@@ -10,7 +10,7 @@ from vidattn import ops
 from vidattn.dispatch import define
 from vidattn.eager.blocks import slots_of
 from vidattn.functional import attend_band, nothing_to_attend
-from vidattn.grid import Grid
+from vidattn.grid import Grid, or_whole
 from vidattn.order import Chunk, token_order
 from vidattn.patterns import NO_KEY, Candidates, Problem, blocks_in
 
@@ -86,11 +86,11 @@ def top_blocks_attention(
         return nothing_to_attend(q, k, v)[0]
     block, causal = chunk[0] * chunk[1] * chunk[2], problem.right == 0
     order, columns = token_order(k, grids[1], chunk)
-    means = ops.block_means(k, order, block, key_mask)
+    means = ops.pool(k, order, key_mask, block).means
     order = order[0].expand(q.shape[0], -1)
     if key_mask is not None:
         order = order.where(key_mask.gather(1, order.clamp(min=0).long()), -1)
-    grid, key_grid = (Grid(x.shape[1], 1, 1) if g is None else g for g, x in zip(grids, (q, k), strict=True))
+    grid, key_grid = or_whole(grids[0], q.shape[1]), or_whole(grids[1], k.shape[1])
     top = cast(int, torch.sym_min(top, columns))
     chosen = best_blocks(q.detach(), means, order, block, top, problem.scale, causal, *grid, *key_grid, k.shape[1])
     out = ops.attend(q, k, v, problem._replace(key_block=block, chosen=chosen, key_order=order))[0]

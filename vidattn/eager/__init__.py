@@ -3,5 +3,18 @@
 from vidattn.eager.attention import backward, forward
 from vidattn.eager.blocks import arrange, choose, restore, ribbon
 from vidattn.eager.tokens import best_blocks
+from vidattn.eager.cluster import directions, masses, project, split
 
-__all__ = ["arrange", "backward", "best_blocks", "choose", "forward", "restore", "ribbon"]
+__all__ = [
+    "arrange",
+    "backward",
+    "best_blocks",
+    "choose",
+    "directions",
+    "forward",
+    "masses",
+    "project",
+    "restore",
+    "ribbon",
+    "split",
+]

@@ -64,6 +64,8 @@ def _logits(queries: Tensor, keys: Tensor, slab: Slab, problem: Problem) -> Tens
     logits = (queries @ keys.mT).mul_(problem.scale)
     if problem.softcap:
         logits.div_(problem.softcap).tanh_().mul_(problem.softcap)
+    if slab.bias is not None:
+        logits += slab.bias
     if slab.seen is not None and not slab.seen.all():
         logits.masked_fill_(~slab.seen, -math.inf if problem.softpick_eps is None else 0.0)
     return logits

@@ -4,7 +4,7 @@ import torch
 from einops import reduce
 from torch import Tensor
 
-from vidattn.patterns import EMPTY_SCORE, SCORE_LIMIT, Arranged, Ribbon, blocks_in
+from vidattn.patterns import EMPTY_SCORE, SCORE_LIMIT, Arranged, Blocks, Ribbon, blocks_in
 
 
 def take(x: Tensor, tokens: Tensor) -> Tensor:
@@ -46,20 +46,28 @@ def ribbon(path: Ribbon, device: torch.device) -> Tensor:
     return torch.cat(parts)[None, None].to(device, torch.int32)
 
 
-def arrange(x: Tensor, order: Tensor, mask: Tensor | None, block: int, copy: bool) -> Arranged:
-    result = Arranged.empty(x, order, block, copy)
+def arrange(x: Tensor, order: Tensor, mask: Tensor | None, blocks: Blocks, copy: bool) -> Arranged:
+    result = Arranged.empty(x, order, blocks, copy)
     result.valid.copy_(order >= 0 if mask is None else (order >= 0) & take(mask[:, None], order))
     rows = take(x.transpose(1, 2), order).masked_fill_(~result.valid[..., None], 0)
-    result.counts.copy_(result.valid.unflatten(2, (-1, block)).sum(3))
-    sums = reduce(rows.float(), "b h (n slots) d -> b h n d", "sum", slots=block)
-    result.means.copy_(sums / result.counts.clamp(min=1)[..., None])
+    result.counts.copy_(result.valid.unflatten(2, (-1, blocks.size)).sum(3))
+    result.sizes.copy_(result.valid.unflatten(2, (-1, blocks.group)).sum(3))
+    sums = reduce(rows.float(), "b h (n slots) d -> b h n d", "sum", slots=blocks.group)
+    result.means.copy_(sums / result.sizes.clamp(min=1)[..., None])
     if copy:
-        result.rows.copy_(rows.transpose(1, 2))
+        tokens, centroids = result.rows.transpose(1, 2).tensor_split([order.shape[2]], 2)
+        tokens.copy_(rows)
+        if blocks.fill:
+            centroids.zero_()[:, :, : sums.shape[2]] = result.means
     return result
 
 
-def restore(arranged: Tensor, order: Tensor, valid: Tensor, block: int, length: int) -> Tensor:
-    rows = arranged.transpose(1, 2).masked_fill(~valid[..., None], 0)
+def restore(arranged: Tensor, order: Tensor, valid: Tensor, sizes: Tensor, length: int, blocks: Blocks) -> Tensor:
+    rows, centroids = arranged.transpose(1, 2).tensor_split([order.shape[2]], 2)
+    if blocks.fill:
+        shares = centroids[:, :, : sizes.shape[2]].float() / sizes[..., None]
+        rows = (rows + shares.repeat_interleave(blocks.group, 2)).to(arranged.dtype)
+    rows = rows.masked_fill(~valid[..., None], 0)
     return put(rows, order, length).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 

@@ -20,6 +20,7 @@ class Slab(NamedTuple):
     keys: slice | Tensor
     seen: Tensor | None  # bool, broadcasts to [B, H, R, run, W]; None if all are seen
     key_start: int = 0  # of the sequence
+    bias: Tensor | None = None  # added to the logits, and shaped as `seen`
 
 
 def survives(seeds: Tensor, keys: Tensor, dropout_p: float) -> Tensor:
@@ -63,7 +64,11 @@ def _blocks(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
     assert problem.keep is not None and problem.key_valid is not None
     batch, _, heads, _ = q.shape
     keep, size = problem.keep.expand(batch, heads, -1, -1), problem.query_block
-    valid = problem.key_valid.repeat_interleave(heads // k.shape[2], 1)
+    weights = problem.key_valid  # the keys that each slot stands for
+    if problem.group_sizes is not None:
+        weights = torch.cat([weights, problem.group_sizes], 2)
+        weights = torch.nn.functional.pad(weights, (0, k.shape[1] - weights.shape[2]))
+    weights = weights.repeat_interleave(heads // k.shape[2], 1)
     widths = [max(1, int(n)) for n in torch.stack([row.sum(2).max() for row in keep.unbind(2)]).tolist()]
     most_pairs = SCORES // (batch * heads * size * problem.key_block)
     first = 0
@@ -73,8 +78,15 @@ def _blocks(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
             last, width = last + 1, max(width, widths[last])
         kept, blocks = (x[..., :width] for x in keep[:, :, first:last].byte().sort(descending=True, stable=True))
         slots = (blocks[..., None] * problem.key_block + torch.arange(problem.key_block, device=q.device)).flatten(3)
-        seen = take(valid, slots.flatten(2)).view_as(slots) & kept.bool().repeat_interleave(problem.key_block, 3)
-        yield Slab(slice(first * size, last * size), slots, seen[:, :, :, None])
+        sizes = take(weights, slots.flatten(2)).view_as(slots)
+        seen = (sizes > 0) & kept.bool().repeat_interleave(problem.key_block, 3)
+        bias = None
+        if problem.group_sizes is not None:
+            centroids = slots - problem.key_valid.shape[2]
+            sources = centroids.clamp(min=0) // (problem.key_block // problem.fill_group)
+            seen &= (centroids < 0) | ~keep[:, :, first:last].gather(3, sources.clamp_(max=keep.shape[3] - 1))
+            bias = sizes.clamp(min=1).float().log()[:, :, :, None]
+        yield Slab(slice(first * size, last * size), slots, seen[:, :, :, None], bias=bias)
         first = last
 
 

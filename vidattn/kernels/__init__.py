@@ -11,8 +11,23 @@ from vidattn.kernels.tokens.backward import token_backward
 from vidattn.kernels.tokens.forward import token_forward
 from vidattn.kernels.tokens.select import best_blocks
 from vidattn.patterns import Problem
+from vidattn.kernels.cluster.features import directions, project
+from vidattn.kernels.cluster.masses import masses
+from vidattn.kernels.cluster.split import split
 
-__all__ = ["arrange", "backward", "best_blocks", "choose", "forward", "restore", "ribbon"]
+__all__ = [
+    "arrange",
+    "backward",
+    "best_blocks",
+    "choose",
+    "directions",
+    "forward",
+    "masses",
+    "project",
+    "restore",
+    "ribbon",
+    "split",
+]
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:

@@ -31,11 +31,15 @@ class _Mask(NamedTuple):
 def _classify(
     kept_row: tl.tensor, counts: tl.tensor, columns: tl.tensor, mask: _Mask, full: tl.constexpr, over_keys: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Which of these blocks are edges and which are whole. A key block with no valid key is neither."""
+    """Which of these blocks are edges and which are whole. A key block with no valid key is neither; centroids are edges."""
     inside = columns < reveal(mask.columns)
     kept = tl.load(kept_row + columns.to(tl.int64) * reveal(mask.column_stride), inside, other=0) != 0
-    count = tl.where(tl.load(counts) > 0, full, 0) if over_keys else tl.load(counts + columns, inside, other=0)
-    return (kept & (count > 0) & (count < full)).to(tl.int32), (kept & (count == full)).to(tl.int32)
+    if over_keys:
+        count = tl.load(counts)
+        count = tl.where(count > 0, full, count)
+    else:
+        count = tl.load(counts + columns, inside, other=0)
+    return (kept & (count != 0) & (count != full)).to(tl.int32), (kept & (count == full)).to(tl.int32)
 
 
 @triton.jit

@@ -14,14 +14,15 @@ from vidattn.kernels.settings import Tiles
 from vidattn.kernels.traversal import (
     Sizes,
     Tables,
+    fill_bias,
     head_row,
     in_window,
     locate,
+    mask_edge,
     plan,
     query_tokens,
     step_start,
     valid_keys,
-    visible,
 )
 from vidattn.patterns import Problem
 
@@ -105,7 +106,7 @@ def _query_grads_kernel(
             scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
             weight_grads = tl.dot(grad, value.T, input_precision=cfg.precision)
             if edge:
-                scores = hide(scores, visible(at, rows, columns, sizes, tables, cfg), cfg)
+                scores = mask_edge(scores, at, rows, columns, sizes, tables, factors, cfg)
             if cfg.dropout:
                 weight_grads *= tl.where(survives(seeds[:, None], columns[None, :], factors), factors.undrop, 0.0)
             _, score_grads = differentiate(scores, weight_grads, log_sum[:, None], delta[:, None], factors, cfg)
@@ -144,7 +145,7 @@ def _key_grads_kernel(
         walk = plan(at, head, sizes, tables, cfg)
         row = head_row(at, head, sizes)
         base = row * (reveal(sizes.query_slots) // 16) * 16
-        for edge in tl.static_range(0 if cfg.sparse else 1, -1, -1):
+        for edge in tl.static_range(0 if cfg.sparse and not cfg.fill_group else 1, -1, -1):
             for step in range(0 if edge else walk.edges, walk.edges if edge else walk.steps):
                 first = step_start(walk, step, cfg)
                 columns = first + tl.arange(0, cfg.step)
@@ -163,6 +164,8 @@ def _key_grads_kernel(
                 weight_grads = tl.dot(value, grad.T, input_precision=cfg.precision)
                 if edge and cfg.windowed:
                     scores = hide(scores, in_window(at, columns[None, :], rows[:, None], sizes), cfg)
+                if edge and cfg.fill_group:
+                    scores += fill_bias(at, head, first, rows, sizes, tables, factors.scale, cfg)[:, None]
                 if cfg.dropout:
                     seeds = tl.load(tables.dropout_seeds + row * reveal(sizes.queries) + places, places < query_end)
                     kept = survives(seeds[None, :], rows[:, None], factors)

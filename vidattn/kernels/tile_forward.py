@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vidattn.kernels.launch import portable_tiles, prepare, result_like, use_descriptors
 from vidattn.kernels.memory import Rows, load_rows, load_step, reveal, rows_of, store_rows, streamed
-from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max, hide, survives
-from vidattn.kernels.traversal import Sizes, Tables, head_row, locate, plan, query_tokens, step_start, visible
+from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max, survives
+from vidattn.kernels.traversal import Sizes, Tables, head_row, locate, mask_edge, plan, query_tokens, step_start
 from vidattn.patterns import Problem
 
 
@@ -46,7 +46,7 @@ def _forward_kernel(
             key = load_step(k, at.batch, key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
             scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
             if edge:
-                scores = hide(scores, visible(at, rows, columns, sizes, tables, cfg), cfg)
+                scores = mask_edge(scores, at, rows, columns, sizes, tables, factors, cfg)
             weights, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
             if cfg.dropout:
                 weights = tl.where(survives(seeds[:, None], columns[None, :], factors), weights, 0.0)

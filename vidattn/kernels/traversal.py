@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from vidattn.kernels.memory import reveal
+from vidattn.kernels.normalizer import Factors, hide
 
 
 class Sizes(NamedTuple):
@@ -36,6 +37,8 @@ class Tables(NamedTuple):
     order_batch: int
     order_head: int
     key_valid: Any
+    keep: Any
+    group_sizes: Any
     query_bounds: Any
     key_bounds: Any
     dropout_seeds: Any
@@ -163,8 +166,37 @@ def valid_keys(at: Place, key_head: tl.tensor, keys: tl.tensor, sizes: Sizes, ta
     valid = keys < at.keys
     if cfg.masked:
         row = at.batch.to(tl.int64) * (reveal(sizes.heads) // reveal(sizes.group)) + key_head
-        valid = tl.load(tables.key_valid + row * reveal(sizes.key_slots) + keys, valid, other=0) != 0
+        # Centroids lie past the table, and count as valid here.
+        slots = reveal(sizes.key_slots)
+        valid &= tl.load(tables.key_valid + row * slots + keys, keys < slots, other=1) != 0
     return valid
+
+
+@triton.jit
+def fill_bias(
+    at: Place,
+    head: tl.tensor,
+    query: tl.tensor,
+    keys: tl.tensor,
+    sizes: Sizes,
+    tables: Tables,
+    scale: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """What to add to the scores of these keys, for the block of the slot `query`: log(size) / scale, or -inf to hide."""
+    query_block: tl.constexpr = cfg.step_block if cfg.over_keys else cfg.own_block
+    key_block: tl.constexpr = cfg.own_block if cfg.over_keys else cfg.step_block
+    key_head, groups = head // reveal(sizes.group), reveal(sizes.key_slots) // cfg.fill_group
+    group = keys - reveal(sizes.key_slots)
+    centroid = (group >= 0) & (group < groups)
+    row = head_row(at, head, sizes)
+    size = tl.load(tables.group_sizes + row // reveal(sizes.group) * groups + group, centroid, other=0)
+    row = row * (reveal(sizes.query_slots) // query_block) + query // query_block
+    kept = tl.load(
+        tables.keep + row * (at.keys // key_block) + group // (key_block // cfg.fill_group), centroid, other=1
+    )
+    seen = tl.where(group < 0, valid_keys(at, key_head, keys, sizes, tables, cfg), (size > 0) & (kept == 0))
+    return tl.where(seen, tl.log(tl.maximum(size, 1).to(tl.float32)) / scale, float("-inf"))
 
 
 @triton.jit
@@ -180,3 +212,21 @@ def visible(at: Place, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, tables
     if cfg.windowed:
         seen &= in_window(at, queries[:, None], keys[None, :], sizes)
     return seen
+
+
+@triton.jit
+def mask_edge(
+    scores: tl.tensor,
+    at: Place,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    sizes: Sizes,
+    tables: Tables,
+    factors: Factors,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    if cfg.fill_group:
+        scores += fill_bias(at, at.head, at.first, keys, sizes, tables, factors.scale, cfg)[None, :]
+    else:
+        scores = hide(scores, visible(at, queries, keys, sizes, tables, cfg), cfg)
+    return scores

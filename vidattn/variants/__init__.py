@@ -1,6 +1,7 @@
 """The built-in variants. Importing one registers it."""
 
 from vidattn.variants.bsa import BlockSparse as BlockSparse
+from vidattn.variants.cluster import Cluster as Cluster
 from vidattn.variants.dense import Dense as Dense
 from vidattn.variants.radial import Radial as Radial
 from vidattn.variants.softpick import Softpick as Softpick

@@ -1,7 +1,5 @@
 """3D block-sparse attention."""
 
-from typing import Any
-
 from torch import Tensor
 
 from vidattn.checks import autocast, check_inputs
@@ -9,9 +7,7 @@ from vidattn.grid import GridLike, as_grids
 from vidattn.normalizers import Normalizer, softpick_eps
 from vidattn.order import as_chunk
 from vidattn.registry import Attention, register
-from vidattn.selection import Budget, block_sparse_attention
-
-_UNSET: Any = object()
+from vidattn.selection import UNSET, Budget, Fill, block_sparse_attention, has_fill
 
 
 @register("bsa")
@@ -24,22 +20,24 @@ class BlockSparse(Attention):
         chunk: frames, rows and columns of a block.
         key_chunk: the same for keys, where it differs.
         normalizer: softmax, or softpick. The choice of blocks is the same for both.
+        fill: `centroids` lets each skipped block join the softmax as one key, its mean.
     """
 
     def __init__(
         self,
-        sparsity: float | None = _UNSET,
+        sparsity: float | None = UNSET,
         cdf_threshold: float | None = None,
         chunk: tuple[int, int, int] = (4, 4, 8),
         key_chunk: tuple[int, int, int] | None = None,
         normalizer: Normalizer = "softmax",
+        fill: Fill = None,
     ) -> None:
         super().__init__()
-        if sparsity is _UNSET:
-            sparsity = 0.875 if cdf_threshold is None else None
-        self.budget = Budget(sparsity, cdf_threshold)
+        self.budget = Budget.of(sparsity, cdf_threshold)
         self.chunks = as_chunk("chunk", chunk), as_chunk("key_chunk", chunk if key_chunk is None else key_chunk)
-        self.softpick_eps = softpick_eps(normalizer)
+        if fill is not None and normalizer == "softpick":
+            raise ValueError("fill does not apply to softpick, whose weights are not shares of one sum")
+        self.fill, self.softpick_eps = has_fill(fill), softpick_eps(normalizer)
 
     def forward(
         self,
@@ -55,7 +53,9 @@ class BlockSparse(Attention):
         q, k, v = autocast(q, k, v)
         check_inputs(q, k, v, key_mask, scale)
         grids = as_grids(grid, key_grid, q.shape[1], k.shape[1])
-        return block_sparse_attention(q, k, v, self.budget, grids, self.chunks, key_mask, scale, self.softpick_eps)
+        return block_sparse_attention(
+            q, k, v, self.budget, grids, self.chunks, key_mask, scale, self.softpick_eps, self.fill
+        )
 
     def extra_repr(self) -> str:
-        return f"{self.budget}, chunks={self.chunks}"
+        return f"{self.budget}, chunks={self.chunks}, fill={self.fill}"

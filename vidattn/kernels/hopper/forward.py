@@ -12,19 +12,20 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from vidattn.kernels.hopper.ring import Ring, acquire, descriptor, fill, make_ring, release
 from vidattn.kernels.launch import prepare
 from vidattn.kernels.memory import Rows, load_rows, reveal, rows_of, store_rows
-from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max, hide
+from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max
 from vidattn.kernels.settings import Tiles
 from vidattn.kernels.traversal import (
     Place,
     Sizes,
     Tables,
     Walk,
+    fill_bias,
     head_row,
     locate,
+    mask_edge,
     plan,
     query_tokens,
     step_start,
-    visible,
 )
 from vidattn.patterns import Problem
 
@@ -82,7 +83,7 @@ def _attend(
         scores = cap(warpgroup_mma_wait(0, deps=[scores]), factors, cfg)
         release(keys, 0)
         if walk.edges > 0:
-            scores = hide(scores, visible(at, rows, step_start(walk, 0, cfg) + columns, sizes, tables, cfg), cfg)
+            scores = mask_edge(scores, at, rows, step_start(walk, 0, cfg) + columns, sizes, tables, factors, cfg)
         exact, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
         for edge in gl.static_range(1, -1, -1):
             for step in range(1 if edge else gl.maximum(walk.edges, 1), walk.edges if edge else walk.steps):
@@ -91,12 +92,18 @@ def _attend(
                 key = acquire(keys, step).permute((1, 0))
                 product = warpgroup_mma(query, key, unused, use_acc=False, is_async=True)
                 summing = warpgroup_mma(weights, acquire(values, step - 1), acc, is_async=True)
+                if edge and cfg.fill_group:
+                    # One key for each thread, while the products run. In the scores' layout, each would take 32.
+                    spread = step_start(walk, step, cfg) + gl.arange(0, cfg.step, gl.BlockedLayout([1], [32], [4], [0]))
+                    bias = fill_bias(at, at.head, at.first, spread, sizes, tables, factors.scale, cfg)
                 scores = warpgroup_mma_wait(1, deps=[product])
                 release(keys, step)
                 scores = cap(scores, factors, cfg)
-                if edge:
-                    seen = visible(at, rows, step_start(walk, step, cfg) + columns, sizes, tables, cfg)
-                    scores = hide(scores, seen, cfg)
+                if edge and cfg.fill_group:
+                    scores += gl.convert_layout(bias, columns.type.layout)[None, :]
+                elif edge:
+                    keys_here = step_start(walk, step, cfg) + columns
+                    scores = mask_edge(scores, at, rows, keys_here, sizes, tables, factors, cfg)
                 exact, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
                 acc, weights = warpgroup_mma_wait(0, deps=[summing, weights])
                 release(values, step - 1)

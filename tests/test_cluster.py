@@ -1,0 +1,182 @@
+"""The cluster variant, on every back end."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vidattn
+from tests import oracle
+from tests.oracle import assert_matches, inputs, results
+from vidattn import Grid, clustering, dispatch, eager, ops, tree
+from vidattn.patterns import Groups
+
+
+def cluster(**options):
+    return vidattn.build({"type": "cluster", "block": 64, **options})
+
+
+def slots_of_video(order, grid, length):
+    """Each token's slot [B, H, S], or -1 for context. The video must fill the first slots, each token once."""
+    video = order[:, :, : grid.tokens].long().cpu()
+    assert (video.sort().values == grid.start + torch.arange(grid.tokens)).all()
+    return torch.full((*video.shape[:2], length), -1).scatter(2, video, torch.arange(grid.tokens).expand_as(video))
+
+
+def heaviest_blocks(q, k, query_slots, key_slots, block, count, key_mask):
+    """[B, H, Sq, Sk]: every token is replaced by its group's mean, and dense attention is summed over block pairs."""
+
+    def group_means(x, slots, valid):
+        # Context tokens form groups in their own order.
+        labels = torch.where(slots < 0, -1 - ((slots < 0).cumsum(2) - 1) // 32, slots // 32)
+        together = ((labels[..., None] == labels[..., None, :]) & valid[:, None, None]).double()
+        return torch.einsum("bhij,bjhd->bihd", together / together.sum(3, keepdim=True).clamp(min=1), x.cpu().double())
+
+    queries = group_means(q, query_slots, torch.ones(q.shape[:2], dtype=torch.bool))
+    weights = oracle.weights(queries, group_means(k, key_slots, key_mask), key_mask[:, None, None])[0]
+    key_slots = key_slots.repeat_interleave(q.shape[2] // k.shape[2], 1)
+    rows, columns = (
+        (x[..., None] // block == torch.arange(x.max() // block + 1)).double() for x in (query_slots, key_slots)
+    )
+    kept = (rows.mT @ weights @ columns).argsort(descending=True, stable=True).argsort() < count
+    allowed = (rows @ kept.double() @ columns.mT > 0) | (query_slots < 0)[..., None] | (key_slots < 0)[:, :, None]
+    return (allowed & key_mask[:, None, None]).to(q.device)
+
+
+def check(tensors, grid, key_grid=None, key_mask=None, sparsity=0.5, block=64, fill="centroids"):
+    q, k, _ = tensors
+    grids = grid, key_grid or grid
+    orders = clustering.content_orders(q, k, key_mask, grids, block)
+    slots = [slots_of_video(*arguments) for arguments in zip(orders, grids, (q.shape[1], k.shape[1]), strict=True)]
+    count = max(1, math.floor((1 - sparsity) * math.ceil(grids[1].tokens / block)))
+    valid = torch.ones(k.shape[:2], dtype=torch.bool) if key_mask is None else key_mask.cpu()
+    reference = partial(oracle.attention, allowed=heaviest_blocks(q, k, *slots, block, count, valid))
+    if fill:
+        reference = partial(oracle.filled_attention, **reference.keywords, groups=slots[1] // 32, key_mask=key_mask)
+    layer = cluster(sparsity=sparsity, block=block, fill=fill)
+    assert_matches(partial(layer, grid=grid, key_grid=key_grid, key_mask=key_mask), reference, tensors)
+
+
+def test_context_a_mask_and_groups(device):
+    key_mask = torch.rand(2, 160, generator=torch.Generator().manual_seed(4)) < 0.8
+    check(inputs(device, 160, batch=2, key_heads=1), Grid(3, 7, 7, start=9), key_mask=key_mask.to(device))
+
+
+@pytest.mark.parametrize("fill", ["centroids", None])
+def test_keys_with_a_grid_of_their_own(device, fill):
+    tensors = inputs(device, 70, 270, heads=1, size=24, value_size=16, dtype=torch.float32)
+    check(tensors, Grid(1, 7, 10), Grid(4, 7, 9, start=5), block=128, fill=fill)
+
+
+@settings(max_examples=4)
+@given(st.integers(1, 200), st.sampled_from([0.0, 0.5, 0.875]), st.sampled_from([8, 64]))
+def test_any_length(device, length, sparsity, size):
+    check(inputs(device, length, heads=1, size=size), Grid(length, 1, 1), sparsity=sparsity)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block", "size", "dtype"), [(128, 128, torch.half), (256, 64, torch.half)])
+def test_long_lists(device, block, size, dtype):
+    q, k, v = inputs(device, 4500, heads=1, size=size, dtype=dtype)
+    check([2 * q, 2 * k, v], Grid(11, 20, 20, start=30), block=block, sparsity=0.75)
+
+
+@pytest.mark.parametrize("correction", [False, True])
+def test_equal_logits_give_the_mean_value(device, correction):
+    q, k, v = inputs(device, 150, heads=1)
+    out, *grads = results(cluster(correction=correction), [q * 0, k, torch.ones_like(v)])
+    assert (out - 1).abs().max() < 2e-3 and all(grad.isfinite().all() for grad in grads)
+
+
+def test_masked_nan_changes_nothing(device):
+    q, k, v = inputs(device, 150, heads=1)
+    key_mask = torch.arange(150, device=device)[None] % 3 > 0
+    layer = partial(cluster(), key_mask=key_mask)
+    spoilt = [x.masked_fill(~key_mask[..., None, None], torch.nan) for x in (k, v)]
+    assert all(map(torch.equal, results(layer, [q, *spoilt]), results(layer, [q, k, v])))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 6e4])
+def test_wild_values_still_give_an_order(device, value):
+    q, k, _ = inputs(device, 150, heads=1)
+    q[:, 7], k[:, 9] = value, value
+    grid = Grid(150, 1, 1)
+    for order in clustering.content_orders(q, k, None, (grid, grid), 64):
+        assert slots_of_video(order, grid, 150).min() == 0
+
+
+def test_kinds_of_keys_part_by_their_logits_not_their_distance(device):
+    q, k, _ = inputs(device, 256, heads=1)
+    kinds = torch.randperm(256, generator=torch.Generator().manual_seed(3)).to(device) % 4
+    # Queries ignore the last dimensions, where the keys vary most.
+    q[..., 32:], k[..., 32:] = 0, 50 * k[..., 32:]
+    k[0, :, 0, 0] = 20 * kinds
+    grid = Grid(256, 1, 1)
+    found = kinds[clustering.content_orders(q, k, None, (grid, grid), 64)[1][0, 0]].view(4, 64)
+    assert (found == found[:, :1]).all()
+
+
+def test_a_large_node_splits_at_the_median(device, monkeypatch):
+    monkeypatch.setattr(tree, "samples_by_level", lambda *_: [tree.LARGE_SAMPLE])
+    values = torch.randint(0, 9, (9000,), generator=torch.Generator().manual_seed(5))
+    features = torch.nn.functional.pad(values[None, :, None].half(), (3, 12)).to(device)
+    order = dispatch.backend_for(device).split(features, torch.arange(9000, device=device)[None].int(), 0, 128)[0].cpu()
+    wanted = [(sign * values).argsort(stable=True)[: 36 * 128].sort().values for sign in (1, -1)]
+    assert any(torch.equal(order[: 36 * 128].long(), left) for left in wanted)
+    assert torch.equal(order.sort().values, torch.arange(9000).int())
+
+
+def test_masses_in_slabs(kernel_device, poison):
+    generator = torch.Generator().manual_seed(8)
+    queries, keys = (
+        Groups(
+            torch.randn(1, heads, n, 32, generator=generator).half(),
+            torch.randint(33, (1, heads, n), generator=generator).int(),
+        )
+        for heads, n in ((2, 160), (1, 148))
+    )
+    arguments = 4, slice(3, 39), 35, 0.3
+    on_device = (Groups(*(x.to(kernel_device) for x in groups)) for groups in (queries, keys))
+    found = dispatch.backend_for(kernel_device).masses(*on_device, *arguments)
+    torch.testing.assert_close(found.cpu(), eager.masses(queries, keys, *arguments), atol=1e-3, rtol=0)
+
+
+def test_selection_in_slabs(monkeypatch):
+    tensors = inputs("cpu", 400)
+    expected = cluster(cdf_threshold=0.5)(*tensors)
+    monkeypatch.setattr(ops, "SCORE_TABLE", 1)
+    assert torch.equal(cluster(cdf_threshold=0.5)(*tensors), expected)
+
+
+def fitted(q, k, v, sparse, rows, video):
+    """Ridge regression on standardised outputs, head by head."""
+    out, dense = sparse(q, k, v), oracle.attention(q, k, v)
+    x, error = (t[:, rows].transpose(1, 2).to(torch.promote_types(q.dtype, torch.float32)) for t in (out, dense - out))
+    mean = x.mean(2, keepdim=True)
+    deviation = (x.var(2, correction=0, keepdim=True) + 2e-3 * x.square().mean((2, 3), keepdim=True)).sqrt()
+    z, ridge = (x - mean) / deviation, 0.05 * len(rows) * torch.eye(x.shape[3], device=x.device)
+    fit = (out.transpose(1, 2) - mean) / deviation @ torch.linalg.solve(z.mT @ z + ridge, z.mT @ error)
+    return out + ((fit + error.mean(2, keepdim=True)).transpose(1, 2) * video[:, None, None]).to(q.dtype)
+
+
+def test_correction_is_the_ridge_fit(device):
+    q, k, _ = tensors = inputs(device, 150, heads=1, size=16, dtype=torch.float32)
+    grid = Grid(140, 1, 1, start=4)
+    slots = [slots_of_video(order, grid, 150) for order in clustering.content_orders(q, k, None, (grid, grid), 64)]
+    allowed = heaviest_blocks(q, k, *slots, 64, 1, torch.ones(1, 150, dtype=torch.bool))
+    sparse = partial(oracle.filled_attention, allowed=allowed, groups=slots[1] // 32)
+    reference = partial(
+        fitted, sparse=sparse, rows=4 + clustering.sample(device, 384, 140), video=slots[0][0, 0].to(device) >= 0
+    )
+    assert_matches(partial(cluster(correction=True), grid=grid), reference, tensors)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"block": 32}, "block must be 64"), ({"normalizer": "softpick"}, "unknown key")]
+)
+def test_refusals(options, message):
+    with pytest.raises(vidattn.ConfigError, match=message):
+        cluster(**options)

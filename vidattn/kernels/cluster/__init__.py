@@ -1,0 +1,1 @@
+"""Kernels that order tokens by content, and score the blocks of that order."""

@@ -1,0 +1,63 @@
+"""Block-sparse attention with the tokens ordered by content."""
+
+from torch import Tensor
+
+from vidattn.checks import autocast, check_inputs
+from vidattn.clustering import clustered_attention, content_orders
+from vidattn.correction import corrected
+from vidattn.functional import nothing_to_attend, scaled
+from vidattn.grid import GridLike, as_grids, or_whole
+from vidattn.registry import Attention, register
+from vidattn.selection import UNSET, Budget, Fill, has_fill
+
+
+@register("cluster")
+class Cluster(Attention):
+    """Similar queries share a block, and so do similar keys. Each query block keeps the key blocks that weigh most.
+
+    Args:
+        sparsity: the share of key blocks to skip. 0.875 by default, unless `cdf_threshold` is given alone.
+        cdf_threshold: keep the best blocks while their estimated share of the attention stays within this.
+        block: the tokens in a block: 64, 128 or 256.
+        fill: `centroids` lets each 32 skipped keys join the softmax as one key, their mean. None drops them.
+        correction: fit the remaining error on a few exact rows, and subtract the fit from all.
+    """
+
+    def __init__(
+        self,
+        sparsity: float | None = UNSET,
+        cdf_threshold: float | None = None,
+        block: int = 128,
+        fill: Fill = "centroids",
+        correction: bool = False,
+    ) -> None:
+        super().__init__()
+        if block not in (64, 128, 256):
+            raise ValueError(f"block must be 64, 128 or 256 tokens, got {block!r}")
+        self.budget = Budget.of(sparsity, cdf_threshold)
+        self.block, self.fill, self.correction = block, has_fill(fill), correction
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        grid: GridLike | None = None,
+        key_grid: GridLike | None = None,
+        key_mask: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        q, k, v = autocast(q, k, v)
+        check_inputs(q, k, v, key_mask, scale)
+        given = as_grids(grid, key_grid, q.shape[1], k.shape[1])
+        if q.numel() == 0 or k.numel() == 0:
+            return nothing_to_attend(q, k, v)[0]
+        grids = or_whole(given[0], q.shape[1]), or_whole(given[1], k.shape[1])
+        q, scale = scaled(q, scale)
+        orders = content_orders(q, k, key_mask, grids, self.block)
+        out = clustered_attention(q, k, v, orders, self.budget, grids, self.block, self.fill, key_mask, scale)
+        return corrected(out, q, k, v, grids[0], key_mask, scale) if self.correction else out
+
+    def extra_repr(self) -> str:
+        return f"{self.budget}, block={self.block}, fill={self.fill}, correction={self.correction}"
