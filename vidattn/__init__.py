@@ -1,5 +1,6 @@
 """Fast attention for video diffusion transformers."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from vidattn import compat as compat
@@ -13,6 +14,8 @@ from vidattn.registry import Attention, build, register
 
 if TYPE_CHECKING:
     from vidattn.diffusers.api import apply, remove, set_step
+    from vidattn.tuning.api import tune
+    from vidattn.tuning.result import Tuning
 
 __all__ = [
     "Attention",
@@ -20,19 +23,27 @@ __all__ = [
     "ConfigError",
     "Grid",
     "SelfAttention",
+    "Tuning",
     "apply",
     "attention",
     "build",
     "register",
     "remove",
     "set_step",
+    "tune",
 ]
+
+_LAZY = {
+    "apply": "vidattn.diffusers.api",
+    "remove": "vidattn.diffusers.api",
+    "set_step": "vidattn.diffusers.api",
+    "tune": "vidattn.tuning.api",
+    "Tuning": "vidattn.tuning.result",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Importing diffusers takes seconds, so it waits for the first use."""
-    if name in ("apply", "remove", "set_step"):
-        from vidattn.diffusers import api
-
-        return getattr(api, name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

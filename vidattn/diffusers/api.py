@@ -24,7 +24,7 @@ def apply(model: object, config: Source) -> None:
         ConfigError: the config is wrong, or names a layer that the model lacks.
         ValueError: the model is not supported.
     """
-    transformers = _transformers(model)
+    transformers = transformers_of(model)
     if not transformers:
         raise ValueError(
             f"{type(model).__name__} is not supported: it has no transformer loaded. "
@@ -39,7 +39,7 @@ def apply(model: object, config: Source) -> None:
 
 def remove(model: object) -> None:
     """Undoes `apply` on a pipeline or a transformer. Does nothing where no config is applied."""
-    for transformer in _transformers(model):
+    for transformer in transformers_of(model):
         if (installation := Installation.of(transformer)) is not None:
             installation.detach(transformer)
 
@@ -53,7 +53,7 @@ def set_step(model: object, step: int | None, total: int | None = None) -> None:
     explicit = None if step is None else Step(_integer("step", step), _integer("total", total))
     if explicit is not None and not 0 <= explicit.number < explicit.total:
         raise ValueError(f"step must be at least 0 and below total, got step {step} of {total}")
-    installations = [found for transformer in _transformers(model) if (found := Installation.of(transformer))]
+    installations = [found for transformer in transformers_of(model) if (found := Installation.of(transformer))]
     if not installations:
         raise ValueError(f"{type(model).__name__} has no config applied. Call vidattn.apply first.")
     for installation in installations:
@@ -67,7 +67,7 @@ def _integer(name: str, value: object) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
-def _transformers(model: object) -> list[nn.Module]:
+def transformers_of(model: object) -> list[nn.Module]:
     if isinstance(model, nn.Module):
         found = [model]
     elif isinstance(model, DiffusionPipeline) or hasattr(model, "transformer"):

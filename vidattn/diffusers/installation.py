@@ -1,7 +1,8 @@
 """A config installed in one transformer: its processors, and the hooks that direct them."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +58,20 @@ class Installation:
         for hook in self.hooks:
             hook.remove()
         delattr(model, _ATTRIBUTE)
+
+    @contextlib.contextmanager
+    def standing_in(self, model: nn.Module) -> Iterator[None]:
+        """Attached for a while. Any earlier installation then comes back, with its variants and its set step."""
+        previous, processors = self.of(model), [layer.processor for layer in self.layers]
+        self.attach(model)
+        try:
+            yield
+        finally:
+            self.detach(model)
+            if previous is not None:
+                previous.attach(model)
+            for layer, processor in zip(self.layers, processors, strict=True):
+                _set_processor(layer, processor)
 
     def begin(self, model: Any, inputs: dict[str, Any]) -> None:
         """Decides what each layer does in this forward."""

@@ -1,0 +1,52 @@
+"""The variants that the tuner chooses among, and its defaults."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vidattn.config.errors import Place, show
+from vidattn.registry import build_at
+from vidattn.selection import Budget
+
+DEFAULT_BUDGET = 0.03
+DEFAULTS: tuple[Mapping[str, Any], ...] = (
+    *({"type": "cluster", "sparsity": sparsity} for sparsity in (0.5, 0.75, 0.875, 0.9375)),
+    *({"type": "bsa", "sparsity": sparsity, "fill": "centroids"} for sparsity in (0.75, 0.875, 0.9375)),
+)
+
+
+class Candidate(NamedTuple):
+    """`kept` is the share of blocks that `sparsity` asks for, and NaN for a variant that sets it otherwise."""
+
+    attention: Mapping[str, Any]
+    kept: float
+
+
+DENSE = Candidate({"type": "dense"}, 1.0)
+
+
+def as_candidates(given: Sequence[Mapping[str, Any]] | None) -> tuple[Candidate, ...]:
+    """Dense attention, then the other candidates, each once."""
+    given = DEFAULTS if given is None else given
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise TypeError(f"candidates must be a list of mappings such as {{'type': 'bsa'}}, got {show(given)}")
+    candidates = [DENSE]
+    for position, attention in enumerate(given):
+        candidate = _candidate(attention, Place("candidates") / position)
+        if all(candidate.attention != other.attention for other in candidates):
+            candidates.append(candidate)
+    if len(candidates) == 1:
+        raise ValueError(f"candidates must hold a variant other than dense, got {show(given)}")
+    return tuple(candidates)
+
+
+def _candidate(attention: Any, place: Place) -> Candidate:
+    budget = getattr(build_at(attention, place), "budget", None)
+    try:
+        plain = json.loads(json.dumps(dict(attention)))
+    except (TypeError, ValueError):
+        raise place.error(f"a candidate must hold only values that YAML can, got {show(attention)}") from None
+    if isinstance(budget, Budget) and budget.sparsity is not None and budget.cdf_threshold is None:
+        return Candidate(plain, 1 - budget.sparsity)
+    return Candidate(plain, math.nan)
