@@ -8,33 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from arguments import one_line_errors, positive_int
+from arguments import positive_int
 from demo_pipeline import DEMO_MODEL, DemoPipeline, is_demo_folder
 from diffusers import DiffusionPipeline
 from video_output import psnr, write_mp4, write_strips
 
 import vidattn
+from vidattn.cli import add_generation_flags, one_line_errors
 from vidattn.config.rules import load as load_config
+from vidattn.diffusers import loading
 
 DEMO_PROMPT = "a yellow triangle moving right"
 WARM_UP_STEPS = 2
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Sizes and steps default to the pipeline's own.")
+    parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default=str(DEMO_MODEL), help="a hub name or a folder (default: the demo model)")
     add("--config", default="bsa-warmup", help="a preset's name or a YAML file (default: bsa-warmup)")
     add("--prompt", default=DEMO_PROMPT, help=f"(default: {DEMO_PROMPT})")
-    add("--height", type=positive_int, help="in pixels")
-    add("--width", type=positive_int, help="in pixels")
-    add("--frames", type=positive_int)
-    add("--steps", type=positive_int, help="denoising steps")
-    add("--seed", type=int, default=0)
+    add_generation_flags(parser)
     add("--fps", type=positive_int, default=16, help="of the mp4 (default: 16)")
     add("--output", type=Path, default=Path("outputs/video.mp4"), help="an .mp4, or a .png for a strip of frames")
     add("--compare", action="store_true", help="also run dense attention, and report both times and the PSNR")
-    add("--offload", action="store_true", help="keep each part of a large pipeline on the GPU only while it runs")
     return parser.parse_args(argv)
 
 
@@ -42,46 +39,21 @@ def check_arguments(args: argparse.Namespace) -> None:
     """Catch what would otherwise fail only after a download or a generation."""
     if args.output.suffix.lower() not in (".mp4", ".png") or args.output.is_dir():
         raise ValueError(f"--output must be an .mp4 or .png file, not {args.output}")
-    folder = Path(args.model)
-    could_be_hub_name = len(folder.parts) == 2 and not folder.parent.exists() and args.model[0] not in ".~"
-    if not folder.is_dir() and not could_be_hub_name:
-        raise ValueError(f"--model {args.model} is neither a folder nor a hub name of the form owner/model")
-    if args.offload and (is_demo_folder(folder) or not torch.cuda.is_available()):
-        raise ValueError("--offload needs a GPU and a --model other than the demo's")
     load_config(args.config)
     args.output.parent.mkdir(parents=True, exist_ok=True)
 
 
 def load_pipeline(model: str, offload: bool) -> DiffusionPipeline:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    if is_demo_folder(Path(model)):
-        return DemoPipeline.load(Path(model)).to(device)
-
-    dtypes = {"default": dtype}
-    if "AutoencoderKLWan" in DiffusionPipeline.load_config(model).get("vae", ()):
-        # Wan's VAE loses visible quality in 16 bits.
-        dtypes["vae"] = torch.float32
-    pipe = DiffusionPipeline.from_pretrained(model, dtype=dtypes)
+    if not is_demo_folder(Path(model)):
+        return loading.load_pipeline(model, offload)
     if offload:
-        pipe.enable_model_cpu_offload()
-        return pipe
-    return pipe.to(device)
+        raise ValueError("--offload needs a --model other than the demo's")
+    return DemoPipeline.load(Path(model)).to(loading.default_device())
 
 
 def call_arguments(pipe: DiffusionPipeline, args: argparse.Namespace) -> dict[str, Any]:
-    asked = {
-        "prompt": args.prompt,
-        "height": args.height,
-        "width": args.width,
-        "num_frames": args.frames,
-        "num_inference_steps": args.steps,
-    }
-    given = {name: value for name, value in asked.items() if value is not None}
-    accepted = inspect.signature(pipe.__call__).parameters
-    if refused := sorted(given.keys() - accepted.keys()):
-        raise ValueError(f"{type(pipe).__name__} does not take {', '.join(refused)}")
-    return given | ({"output_type": "np"} if "output_type" in accepted else {})
+    has_output_type = "output_type" in inspect.signature(pipe.__call__).parameters
+    return loading.call_arguments(pipe, vars(args)) | ({"output_type": "np"} if has_output_type else {})
 
 
 def generate(pipe: DiffusionPipeline, call: dict[str, Any], seed: int, label: str) -> tuple[np.ndarray, float]:

@@ -42,6 +42,11 @@ def arguments(cls: type, given: Mapping[Any, Any], place: Place) -> dict[str, An
     return {name: _convert(value, keys[name], place / name) if name in keys else value for name, value in given.items()}
 
 
+def defaults(cls: type) -> dict[str, Any]:
+    """The keys of `cls` that may be omitted, with the values that they then have."""
+    return {name: key.default for name, key in _keys(cls)[0].items() if key.default is not inspect.Parameter.empty}
+
+
 @cache
 def _keys(cls: type) -> tuple[dict[str, Key], bool]:
     """The named arguments, and whether any other is taken. `**kwargs` is followed into the base classes."""

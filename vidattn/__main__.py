@@ -1,0 +1,6 @@
+"""`python -m vidattn`"""
+
+from vidattn.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""A config in words, with the defaults filled in."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+import yaml
+
+from vidattn.config.arguments import arguments, defaults
+from vidattn.config.rules import Bound, Config, Rule, Step, Steps
+from vidattn.selection import UNSET
+
+
+def variant(rule: Rule) -> str:
+    """A built-in variant with all its keys, as one line of YAML. Keys that stay at a default of None are left out."""
+    built, given = rule.build(), dict(rule.attention)
+    name = given.pop("type").strip().lower()
+    usual = defaults(type(built))
+    keys = usual | arguments(type(built), given, rule.place)
+    keys = {key: getattr(built.budget, key) if value is UNSET else value for key, value in keys.items()}
+    shown = {key: value for key, value in keys.items() if value is not None or usual[key] is not None}
+    return yaml.safe_dump({"type": name} | shown, default_flow_style=True, sort_keys=False, width=999).strip()
+
+
+def rules(config: Config) -> Iterator[tuple[str, str, str]]:
+    """The steps, the layers and the variant of each rule, in the order written."""
+    for rule in config.rules:
+        yield _steps(rule.steps), "all" if rule.layers is None else ", ".join(map(str, rule.layers)), variant(rule)
+
+
+def schedule(config: Config, steps: int, layers: int) -> Iterator[tuple[str, str, str]]:
+    """The same columns for one model and number of steps, where each pair of a step and a layer is in one row."""
+    by_layer = config.by_layer(layers, "the model")
+    names = {id(rule): variant(rule) for rule in config.rules}
+
+    def winners(number: int) -> list[str]:
+        step = Step(number, steps)
+        return [next(names[id(rule)] for rule in own if rule.steps is None or step in rule.steps) for own in by_layer]
+
+    for row, numbers in groupby(range(steps), key=winners):
+        when = _runs(numbers)
+        for name in dict.fromkeys(row):
+            yield when, _runs(layer for layer, own in enumerate(row) if own == name), name
+
+
+def _steps(steps: Steps | None) -> str:
+    if steps is None:
+        return "all"
+    if steps.start == 0:
+        return f"{'last' if steps.backwards else 'first'} {_bound(steps.stop)}"
+    return f"from {_bound(steps.start)} to {_bound(steps.stop)}"
+
+
+def _bound(bound: Bound) -> str:
+    return str(bound) if isinstance(bound, int) else f"{float(100 * bound):g}%"
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    """As in `0-3, 7`."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
