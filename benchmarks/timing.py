@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def hardware() -> str:
+    if not torch.cuda.is_available():
+        return f"CPU, torch {torch.__version__}"
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
 
 

@@ -86,8 +86,8 @@ def _content_orders(
 
 def _orders_result(q: Tensor, k: Tensor, key_mask: Tensor | None, block: int, *spans: int) -> tuple[Tensor, ...]:
     return tuple(
-        x.new_empty((x.shape[0], x.shape[2], _runs(start, tokens, x.shape[1], block).slots), dtype=torch.int32)
-        for x, start, tokens in ((q, *spans[:2]), (k, *spans[2:]))
+        x.new_empty((x.shape[0], x.shape[2], _runs(spans[i], spans[i + 1], x.shape[1], block).slots), dtype=torch.int32)
+        for i, x in ((0, q), (2, k))
     )
 
 

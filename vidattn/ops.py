@@ -29,9 +29,9 @@ _restore = define(
 
 
 def _save_arrangement(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, order, _, _, *ctx.blocks = inputs
+    x, order, _, copy, *ctx.blocks = inputs
     arranged, ctx.length = Arranged(*output), x.shape[1]
-    ctx.mark_non_differentiable(arranged.means)
+    ctx.mark_non_differentiable(*(output[1:] if copy else output))
     ctx.save_for_backward(order, arranged.valid, arranged.sizes)
 
 

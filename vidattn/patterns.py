@@ -69,7 +69,7 @@ class Ribbon(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A block holds `size` slots, in groups of `group`. With `fill`, the groups' means follow as blocks of their own."""
+    """A block holds `size` slots, in groups of `group`. With `fill`, the groups' means follow as further blocks."""
 
     size: int
     group: int

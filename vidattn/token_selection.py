@@ -1,7 +1,7 @@
 """Attention in which every query token chooses its own key blocks (Native Sparse Attention, Yuan et al., 2025)."""
 
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,7 +91,7 @@ def top_blocks_attention(
     if key_mask is not None:
         order = order.where(key_mask.gather(1, order.clamp(min=0).long()), -1)
     grid, key_grid = or_whole(grids[0], q.shape[1]), or_whole(grids[1], k.shape[1])
-    top = cast(int, torch.sym_min(top, columns))
+    top = min(top, columns)
     chosen = best_blocks(q.detach(), means, order, block, top, problem.scale, causal, *grid, *key_grid, k.shape[1])
     out = ops.attend(q, k, v, problem._replace(key_block=block, chosen=chosen, key_order=order))[0]
     if grid.tokens == q.shape[1]:

@@ -2,8 +2,8 @@
 
 from vidattn.eager.attention import backward, forward
 from vidattn.eager.blocks import arrange, choose, restore, ribbon
-from vidattn.eager.tokens import best_blocks
 from vidattn.eager.cluster import directions, masses, project, split
+from vidattn.eager.tokens import best_blocks
 
 __all__ = [
     "arrange",

@@ -4,6 +4,9 @@ from torch import Tensor
 
 from vidattn.kernels.arrange import arrange, restore
 from vidattn.kernels.choose import choose
+from vidattn.kernels.cluster.features import directions, project
+from vidattn.kernels.cluster.masses import masses
+from vidattn.kernels.cluster.split import split
 from vidattn.kernels.ribbon import ribbon
 from vidattn.kernels.tile_backward import tile_backward
 from vidattn.kernels.tile_forward import tile_forward
@@ -11,9 +14,6 @@ from vidattn.kernels.tokens.backward import token_backward
 from vidattn.kernels.tokens.forward import token_forward
 from vidattn.kernels.tokens.select import best_blocks
 from vidattn.patterns import Problem
-from vidattn.kernels.cluster.features import directions, project
-from vidattn.kernels.cluster.masses import masses
-from vidattn.kernels.cluster.split import split
 
 __all__ = [
     "arrange",

@@ -31,7 +31,7 @@ class _Mask(NamedTuple):
 def _classify(
     kept_row: tl.tensor, counts: tl.tensor, columns: tl.tensor, mask: _Mask, full: tl.constexpr, over_keys: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Which of these blocks are edges and which are whole. A key block with no valid key is neither; centroids are edges."""
+    """Which of these blocks are edges, as centroids are, and which are whole. One with no valid key is neither."""
     inside = columns < reveal(mask.columns)
     kept = tl.load(kept_row + columns.to(tl.int64) * reveal(mask.column_stride), inside, other=0) != 0
     if over_keys:

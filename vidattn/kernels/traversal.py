@@ -183,7 +183,7 @@ def fill_bias(
     scale: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tensor:
-    """What to add to the scores of these keys, for the block of the slot `query`: log(size) / scale, or -inf to hide."""
+    """What to add to these keys' scores, for the block of the slot `query`: log(size) / scale, or -inf to hide."""
     query_block: tl.constexpr = cfg.step_block if cfg.over_keys else cfg.own_block
     key_block: tl.constexpr = cfg.own_block if cfg.over_keys else cfg.step_block
     key_head, groups = head // reveal(sizes.group), reveal(sizes.key_slots) // cfg.fill_group
