@@ -43,7 +43,24 @@ def attend_blocks(
 
     With `fill_group`, keys and values hold a centroid for so many slots, to stand in for them where they are skipped.
     """
-    keep, slots = pattern.keep, keys.valid.shape[2]
+    tables = keys.valid, keys.counts, keys.sizes
+    blocks = block_problem(q, *tables, pattern, query_order, problem, most_pairs, fill_group)
+    return ops.attend(q, keys.rows, values.rows, blocks)
+
+
+def block_problem(
+    q: Tensor,
+    valid: Tensor,
+    counts: Tensor,
+    sizes: Tensor,
+    pattern: BlockPattern,
+    query_order: Tensor,
+    problem: Problem,
+    most_pairs: int | None = None,
+    fill_group: int = 0,
+) -> Problem:
+    """What `attend_blocks` asks of the kernels. It needs the tables of the arranged keys, but not their rows."""
+    keep = pattern.keep
     blocks = Problem(
         problem.scale,
         problem.softpick_eps,
@@ -52,19 +69,19 @@ def attend_blocks(
         most_pairs=keep.shape[2] * keep.shape[3] if most_pairs is None else most_pairs,
         keep=keep,
         query_order=query_order,
-        key_valid=keys.valid,
-        key_counts=keys.counts,
+        key_valid=valid,
+        key_counts=counts,
     )
-    if fill_group:
-        extra = (keys.rows.shape[1] - slots) // pattern.key_block
-        blocks = blocks._replace(
-            most_pairs=blocks.most_pairs + keep.shape[2] * extra,
-            fill_group=fill_group,
-            keep=F.pad(keep.expand(q.shape[0], q.shape[2], -1, -1), (0, extra), value=True),
-            key_counts=F.pad(keys.counts, (0, extra), value=CENTROIDS),
-            group_sizes=keys.sizes,
-        )
-    return ops.attend(q, keys.rows, values.rows, blocks)
+    if not fill_group:
+        return blocks
+    extra = blocks_in(sizes.shape[2], pattern.key_block)
+    return blocks._replace(
+        most_pairs=blocks.most_pairs + keep.shape[2] * extra,
+        fill_group=fill_group,
+        keep=F.pad(keep.expand(q.shape[0], q.shape[2], -1, -1), (0, extra), value=True),
+        key_counts=F.pad(counts, (0, extra), value=CENTROIDS),
+        group_sizes=sizes,
+    )
 
 
 def attend_band(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, problem: Problem) -> tuple[Tensor, Tensor]:
