@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vidattn import compat as compat
 from vidattn import variants as variants
 from vidattn.config.errors import ConfigError
+from vidattn.diffusers.families import register_model
 from vidattn.functional import attention
 from vidattn.grid import Grid
 from vidattn.layers import SelfAttention
@@ -14,6 +15,7 @@ from vidattn.registry import Attention, build, register
 
 if TYPE_CHECKING:
     from vidattn.diffusers.api import apply, remove, set_step
+    from vidattn.parallel.api import parallel_attention
     from vidattn.tuning.api import tune
     from vidattn.tuning.result import Tuning
 
@@ -27,7 +29,9 @@ __all__ = [
     "apply",
     "attention",
     "build",
+    "parallel_attention",
     "register",
+    "register_model",
     "remove",
     "set_step",
     "tune",
@@ -35,6 +39,7 @@ __all__ = [
 
 _LAZY = {
     "apply": "vidattn.diffusers.api",
+    "parallel_attention": "vidattn.parallel.api",
     "remove": "vidattn.diffusers.api",
     "set_step": "vidattn.diffusers.api",
     "tune": "vidattn.tuning.api",

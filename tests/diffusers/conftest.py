@@ -1,6 +1,9 @@
 import pytest
+import torch
 
 from tests.diffusers import probes
+from tests.tiny_models import DEVICE
+from vidattn import dispatch
 from vidattn.registry import VARIANTS
 
 
@@ -10,3 +13,11 @@ def _probes(monkeypatch):
     for variant in (probes.Recording, probes.Marking, probes.Gated):
         monkeypatch.setitem(VARIANTS, variant.__name__.lower(), variant)
     probes.SEEN.clear()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    backend, watcher = dispatch.backend_for(torch.device(DEVICE)), probes.Launches()
+    for kind in ("forward", "backward"):
+        monkeypatch.setattr(backend, kind, watcher.watch(getattr(backend, kind), kind))
+    return watcher

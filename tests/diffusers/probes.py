@@ -1,5 +1,6 @@
 """Variants that show what reached them, and which of them ran."""
 
+import collections
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,40 @@ class Seen(NamedTuple):
     grid: vidattn.Grid
     key_mask: torch.Tensor | None
     q: torch.Tensor
+    k: torch.Tensor
+    key_grid: vidattn.Grid | None
 
 
 SEEN: list[Seen] = []
+
+# Blocks of 16 tokens make the 72 of a tiny model sparse.
+SPARSE = {"type": "bsa", "sparsity": 0.5, "chunk": [2, 2, 4]}
+
+
+class Launches:
+    """The calls that reached the back end of the attend op and of its backward, from eager or compiled code.
+
+    It keeps no tensor, which a CUDA graph's pool would not allow.
+    """
+
+    def __init__(self):
+        self.kinds = []
+
+    def watch(self, function, kind):
+        def watched(*arguments):
+            keep = arguments[-1].keep
+            if keep is not None and keep.is_cuda and torch.cuda.is_current_stream_capturing():
+                self.kinds.append("captured")
+            else:
+                self.kinds.append("unmasked" if keep is None or keep.all() else kind)
+            return function(*arguments)
+
+        return watched
+
+    def take(self):
+        """How many there were of each kind since the last look. Those named forward or backward skipped blocks."""
+        counts, self.kinds = dict(collections.Counter(self.kinds)), []
+        return counts
 
 
 class Recording(Dense):
@@ -24,7 +56,9 @@ class Recording(Dense):
         self.tag = tag
 
     def forward(self, q, k, v, **options):
-        SEEN.append(Seen(self.tag, options["grid"], options["key_mask"], q.detach()))
+        SEEN.append(
+            Seen(self.tag, options["grid"], options["key_mask"], q.detach(), k.detach(), options.get("key_grid"))
+        )
         return super().forward(q, k, v, **options)
 
 
@@ -63,9 +97,12 @@ def tags():
     return result
 
 
-@torch.no_grad()
-def run(model, inputs):
-    return model(**inputs)[0]
+def video(model, inputs):
+    out = model(**inputs)[0]
+    return out[-1] if isinstance(out, list) else out  # Cosmos 3 returns its control videos too.
+
+
+run = torch.no_grad()(video)
 
 
 def fingerprint(model):

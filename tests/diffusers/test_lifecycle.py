@@ -15,13 +15,11 @@ from tests.diffusers.probes import fingerprint, marking, recording, run, tags
 from vidattn import ConfigError
 
 
-def _vace():
-    return diffusers.WanVACETransformer3DModel(
-        num_attention_heads=1, attention_head_dim=32, num_layers=1, vace_layers=[0], text_dim=8, ffn_dim=8
-    )
+def _image_model():
+    return diffusers.DiTTransformer2DModel(num_attention_heads=1, attention_head_dim=8, num_layers=1)
 
 
-@pytest.mark.parametrize("build", [_vace, lambda: torch.nn.Linear(2, 2)])
+@pytest.mark.parametrize("build", [_image_model, lambda: torch.nn.Linear(2, 2)])
 def test_an_unsupported_model_is_named_and_untouched(build):
     model = build()
     before = fingerprint(model)

@@ -1,6 +1,7 @@
 """Whole pipelines against stock, and the step that each forward is taken for."""
 
 import copy
+from functools import partial
 
 import diffusers
 import pytest
@@ -29,7 +30,8 @@ def test_equals_stock_with_the_right_grid_and_steps(name):
     assert torch.equal(generate(pipe, arguments), stock)
     start = TEXT if name.startswith("cogvideox") else 2 * 4 * 6 if name == "ltx_condition" else 0
     assert {seen.grid for seen in SEEN} == {Grid(*GRID, start)}
-    assert tags() == ("44556677" if name == "wan_video" else GUIDED if name.startswith(("wan", "mochi")) else "0123")
+    guided = name.startswith(("wan", "mochi", "skyreels"))
+    assert tags() == ("44556677" if name == "wan_video" else GUIDED if guided else "0123")
     vidattn.remove(pipe)
     assert torch.equal(generate(pipe, arguments), stock)
     assert not SEEN
@@ -87,6 +89,35 @@ def test_a_timestep_rounded_to_bf16_finds_its_step_in_a_hand_written_loop():
     for timestep in pipe.scheduler.timesteps.to(tiny_models.DEVICE, torch.bfloat16):
         run(pipe.transformer, inputs | dict(timestep=timestep.expand(2)))
     assert tags() == "0123456"
+
+
+@pytest.mark.parametrize(
+    ("name", "scheduler", "timestep"),
+    [
+        ("cosmos", partial(diffusers.FlowMatchEulerDiscreteScheduler, shift=3), lambda t: (t / 1000).expand(2)),
+        ("minimax_h3", diffusers.MiniMaxH3Scheduler, lambda t: torch.stack([t, t.new_ones(())])),  # Time runs upward.
+        ("cosmos_3", diffusers.UniPCMultistepScheduler, None),
+    ],
+)
+def test_the_first_step_is_found_whatever_the_model_is_given_for_a_timestep(name, scheduler, timestep):
+    model, inputs = tiny_models.MODELS[name]()
+    pipe = diffusers.DiffusionPipeline()
+    pipe.transformer, pipe.scheduler = model, scheduler()
+    vidattn.apply(pipe, BY_STEP)
+    pipe.scheduler.set_timesteps(5, device=tiny_models.DEVICE)
+    for t in pipe.scheduler.timesteps[:3]:
+        out = run(model, inputs if timestep is None else inputs | dict(timestep=timestep(t)))
+        pipe.scheduler.step(out, t, out)
+    assert tags() == "012"
+
+
+def test_a_modular_pipeline_with_only_its_reference_transformer():
+    model, inputs = tiny_models.minimax_h3()
+    pipe = diffusers.MiniMaxH3Blocks().init_pipeline()
+    pipe.update_components(transformer_ref=model)
+    vidattn.apply(pipe, recording("a"))
+    run(model, inputs)
+    assert tags() == "aa"
 
 
 def test_a_set_step_wins_until_it_is_cleared():

@@ -10,6 +10,8 @@ from vidattn.config.rules import Step, load
 from vidattn.diffusers.families import FAMILIES
 from vidattn.diffusers.installation import Installation
 
+_TRANSFORMERS = "transformer", "transformer_2", "transformer_ref"  # The names that pipelines give them.
+
 
 def apply(model: object, config: Source) -> None:
     """Makes the self-attention layers of a diffusers pipeline or transformer run as `config` says.
@@ -70,8 +72,8 @@ def _integer(name: str, value: object) -> int:
 def transformers_of(model: object) -> list[nn.Module]:
     if isinstance(model, nn.Module):
         found = [model]
-    elif isinstance(model, DiffusionPipeline) or hasattr(model, "transformer"):
-        parts = (getattr(model, name, None) for name in ("transformer", "transformer_2"))
+    elif isinstance(model, DiffusionPipeline) or any(hasattr(model, name) for name in _TRANSFORMERS):
+        parts = (getattr(model, name, None) for name in _TRANSFORMERS)
         found = [part for part in parts if isinstance(part, nn.Module)]
     else:
         raise TypeError(f"model must be a diffusers pipeline or transformer, got {type(model).__name__}")

@@ -1,94 +1,125 @@
 """The supported models, one row each: where the self-attention layers are, and where the video lies in their tokens."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from vidattn.grid import Grid
+from vidattn.diffusers import grids
+from vidattn.diffusers.grids import FindGrid, patches
+from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
 
-Inputs = Mapping[str, Any]  # The arguments of the model's forward, by name.
-FindLayers = Callable[[nn.Module], list[nn.Module]]
-FindGrid = Callable[[Any, Inputs], Grid]  # Takes the model's config first.
+FindLayers = Callable[[Any], Iterable[nn.Module]]
 
 
 @dataclass(frozen=True)
 class Family:
-    """`layers` gives the self-attention modules in running order. `grid` runs once for each forward."""
+    """`layers` gives the self-attention modules in running order. `grid` runs once for each forward.
+
+    `followers` gives further modules, each after the number of the layer whose rules it obeys.
+    """
 
     layers: FindLayers
     grid: FindGrid
+    quirks: Quirks = NO_QUIRKS
+    followers: Callable[[Any], Iterable[tuple[int, nn.Module]]] = lambda model: ()
 
 
 def each(attention: str, *block_lists: str) -> FindLayers:
-    """The module named `attention` in each block of the named lists."""
-    return lambda model: [getattr(block, attention) for name in block_lists for block in getattr(model, name)]
+    """The module at the path `attention` in each block of the named lists."""
+    return lambda model: [attrgetter(attention)(block) for name in block_lists for block in getattr(model, name)]
 
 
-def patches(axes: str, *, after: str | None = None) -> FindGrid:
-    """The patches of latents laid out as `axes`, which follow the tokens of the input named by `after`."""
-
-    def find(config: Any, inputs: Inputs) -> Grid:
-        shape = inputs["hidden_states"].shape
-        if len(shape) != len(axes):
-            raise ValueError(f"hidden_states must have the shape [{', '.join(axes)}], got {list(shape)}")
-        patch = config.patch_size
-        if isinstance(patch, int):
-            patch = (config.get("patch_size_t") or 1, patch, patch)
-        frames, height, width = (shape[axes.index(axis)] // size for axis, size in zip("FHW", patch, strict=True))
-        return Grid(frames, height, width, inputs[after].shape[1] if after else 0)
-
-    return find
+def _control_blocks(model: Any) -> Iterable[tuple[int, nn.Module]]:
+    return zip(sorted(model.config.vace_layers), each("attn1", "vace_blocks")(model), strict=True)
 
 
-def stated_or_coordinates(config: Any, inputs: Inputs) -> Grid:
-    """For flat tokens. Pipelines that pass coordinates leave the sizes out, or set them to 1."""
-    sizes = [inputs.get(name) or 0 for name in ("num_frames", "height", "width")]
-    tokens = inputs["hidden_states"].shape[1]
-    if math.prod(sizes) == tokens:
-        return Grid(*sizes)
-    if inputs.get("video_coords") is None:
-        raise ValueError(f"num_frames, height and width must multiply to the {tokens} tokens, got {sizes}")
-    return _from_coordinates(inputs["video_coords"][0].cpu())
+_WAN = each("attn1", "blocks")
+_ATTN = each("attn", "transformer_blocks")
+_ATTN1 = each("attn1", "transformer_blocks")
+_TWO_STREAMS = each("attn", "transformer_blocks", "single_transformer_blocks")
+_KANDINSKY = each("self_attention", "visual_transformer_blocks")
 
-
-def _from_coordinates(coordinates: Tensor) -> Grid:
-    """Finds the video among whole frames of `[3, S]` (time, row, column). Conditions come before or after it."""
-    rows, columns = coordinates[1].unique(), coordinates[2].unique()
-    height, width = len(rows), len(columns)
-    frames = coordinates.unflatten(1, (-1, height, width)) if coordinates.shape[1] % (height * width) == 0 else None
-    if frames is None or not (
-        (frames[0] == frames[0, :, :1, :1]).all()
-        and (frames[1] == rows[:, None]).all()
-        and (frames[2] == columns).all()
-    ):
-        raise ValueError("video_coords must list whole frames of one size, each row by row, for the video to be found")
-    times = frames[0, :, 0, 0].tolist()
-    starts = [n for n, time in enumerate(times) if n == 0 or time == 0 or time <= times[n - 1]]
-    # The video starts at time 0 and runs forward. Where an overlap with an earlier window does too, it is shorter.
-    first, end = max(pairwise([*starts, len(times)]), key=lambda run: (times[run[0]] == 0, run[1] - run[0]))
-    return Grid(end - first, height, width, first * height * width)
-
-
+# Diffusers' classes go by their name, and those of `register_model` by their module and name.
 FAMILIES: dict[str, Family] = {
-    "CogVideoXTransformer3DModel": Family(
-        each("attn1", "transformer_blocks"), patches("BFCHW", after="encoder_hidden_states")
+    "AllegroTransformer3DModel": Family(_ATTN1, patches("BCFHW"), Quirks(additive_mask=True)),
+    "AnyFlowTransformer3DModel": Family(_WAN, patches("BFCHW")),
+    "ChronoEditTransformer3DModel": Family(_WAN, patches("BCFHW")),
+    "CogVideoXTransformer3DModel": Family(_ATTN1, patches("BFCHW", grids.text_tokens)),
+    "ConsisIDTransformer3DModel": Family(_ATTN1, patches("BFCHW", grids.text_tokens)),
+    "Cosmos3OmniTransformer": Family(each("self_attn", "layers"), grids.cosmos3, Quirks(causal_text=True)),
+    "CosmosTransformer3DModel": Family(_ATTN1, patches("BCFHW")),
+    "EasyAnimateTransformer3DModel": Family(_ATTN1, patches("BCFHW", grids.text_tokens)),
+    "HeliosTransformer3DModel": Family(_WAN, patches("BCFHW"), Quirks(video_last=True)),
+    "HunyuanVideo15Transformer3DModel": Family(_ATTN, patches("BCFHW"), Quirks(square_mask=True)),
+    "HunyuanVideoFramepackTransformer3DModel": Family(_TWO_STREAMS, patches("BCFHW", grids.history_tokens)),
+    "HunyuanVideoTransformer3DModel": Family(_TWO_STREAMS, patches("BCFHW")),
+    "Kandinsky5Transformer3DModel": Family(_KANDINSKY, grids.kandinsky5),
+    "Kandinsky6Transformer3DModel": Family(
+        each("video_dec_block.self_attention", "visual_transformer_blocks"), grids.kandinsky6
     ),
-    "HunyuanVideoTransformer3DModel": Family(
-        each("attn", "transformer_blocks", "single_transformer_blocks"), patches("BCFHW")
-    ),
-    "LTXVideoTransformer3DModel": Family(each("attn1", "transformer_blocks"), stated_or_coordinates),
-    "MochiTransformer3DModel": Family(each("attn1", "transformer_blocks"), patches("BCFHW")),
-    "WanTransformer3DModel": Family(each("attn1", "blocks"), patches("BCFHW")),
+    "KandinskyS2VTransformer3DModel": Family(_KANDINSKY, patches("BFHWC"), Quirks(video_last=True)),
+    "LTX2VideoTransformer3DModel": Family(_ATTN1, grids.ltx2, Quirks(skipped_by="perturbation_mask")),
+    "LTXVideoTransformer3DModel": Family(_ATTN1, grids.ltx),
+    "MiniMaxH3Transformer3DModel": Family(_ATTN, grids.minimax_h3),
+    "MochiTransformer3DModel": Family(_ATTN1, patches("BCFHW")),
+    "MotifVideoTransformer3DModel": Family(_TWO_STREAMS, patches("BCFHW")),
+    "PAN2Transformer3DModel": Family(_ATTN, patches("BCFHW")),
+    "SkyReelsV2Transformer3DModel": Family(_WAN, patches("BCFHW"), Quirks(causal_frames="num_frame_per_block")),
+    "WanAnimateTransformer3DModel": Family(_WAN, grids.wan_animate),
+    "WanTransformer3DModel": Family(_WAN, patches("BCFHW")),
+    "WanVACETransformer3DModel": Family(_WAN, patches("BCFHW"), followers=_control_blocks),
 }
+
+_LINEAR = "it uses linear attention, which has no table of scores to make sparse"
+_FLEX = "its self-attention runs under a flex mask of its own, which the variants cannot honour"
+
+REFUSED: dict[str, str] = {
+    "AnyFlowFARTransformer3DModel": _FLEX,
+    "Kandinsky6SRTransformer3DModel": _FLEX,
+    "LatteTransformer3DModel": "it attends over space and over time in separate layers, never over the whole video",
+    "SanaVideoTransformer3DModel": _LINEAR,
+    "SanaWMLTX2RefinerTransformer3DModel": "it attends to a cache of keys, and its arguments do not give the grid",
+    "SanaWMTransformer3DModel": _LINEAR,
+    "WanAnimate2Transformer3DModel": _FLEX,
+}
+
+
+def register_model(model_class: type[nn.Module], *, layers: FindLayers, grid: FindGrid) -> None:
+    """Lets `apply` take a transformer class and its subclasses. It replaces what was known of that class.
+
+    Args:
+        model_class: the transformer's class.
+        layers: `layers(model)` gives the self-attention modules in running order. Each must call its attribute
+            `processor`, as diffusers' do, and that must call `scaled_dot_product_attention`.
+        grid: `grid(model, inputs)` gives the `Grid` of the video among those layers' tokens. It runs before each
+            forward, and `inputs` maps the names of the forward's arguments to their values.
+    """
+    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
+        raise TypeError(f"model_class must be a subclass of torch.nn.Module, got {model_class!r}")
+    for name, function in (("layers", layers), ("grid", grid)):
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, got {function!r}")
+    FAMILIES[_full_name(model_class)] = Family(layers, grid)
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def family_of(model: nn.Module) -> str:
     """The model's key in FAMILIES. Subclasses count, such as those that FSDP makes."""
     for cls in type(model).__mro__:
-        if cls.__name__ in FAMILIES and cls.__module__.startswith("diffusers."):
-            return cls.__name__
-    raise ValueError(f"{type(model).__name__} is not supported. The supported models are: {', '.join(FAMILIES)}.")
+        if _full_name(cls) in FAMILIES:
+            return _full_name(cls)
+        if cls.__module__.startswith("diffusers."):
+            if cls.__name__ in FAMILIES:
+                return cls.__name__
+            if cls.__name__ in REFUSED:
+                raise ValueError(f"{type(model).__name__} is not supported: {REFUSED[cls.__name__]}.")
+    raise ValueError(
+        f"{type(model).__name__} is not supported. The supported models are: {', '.join(FAMILIES)}. "
+        "vidattn.register_model adds another."
+    )

@@ -2,16 +2,19 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vidattn.config.rules import Config, Rule, Step
 from vidattn.diffusers.families import FAMILIES, family_of
 from vidattn.diffusers.processor import Call, Processor, as_shape, unwrap, wrap
+from vidattn.diffusers.quirks import Quirks
 from vidattn.diffusers.steps import Clock, UnknownStep
+from vidattn.grid import as_grid
 
 _ATTRIBUTE = "_vidattn"
 
@@ -20,16 +23,25 @@ class Installation:
     """Building one changes nothing in the model and is all that can fail. `attach` then puts it in place.
 
     It holds no reference to the model, so it forms no cycle that would keep the weights alive.
+    `layers`, `rules` and `wrappers` cover every attention module. `processors` holds the wrapper of each numbered
+    layer, and so leaves out the family's followers.
     """
 
     def __init__(self, model: Any, config: Config, pipeline: object | None) -> None:
         self.family = family_of(model)
         _refuse_context_parallelism(model)
-        self.layers = FAMILIES[self.family].layers(model)
-        self.rules = config.by_layer(len(self.layers), type(model).__name__)
-        self.processors = [_processor(layer, rules) for layer, rules in zip(self.layers, self.rules, strict=True)]
+        family = FAMILIES[self.family]
+        numbered = _checked(list(family.layers(model)), type(model).__name__)
+        by_number = config.by_layer(len(numbered), type(model).__name__)
+        places = [*enumerate(numbered), *family.followers(model)]
+        self.layers: list[Any] = [layer for _, layer in places]
+        self.rules = [by_number[number] for number, _ in places]
+        self.wrappers = [_processor(layer, by_number[number], family.quirks) for number, layer in places]
+        self.processors = self.wrappers[: len(numbered)]
         self.step_rule = next((rule for rules in self.rules for rule in rules if rule.steps is not None), None)
-        self.parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+        parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
+        self.parameters = [parameter.name for parameter in parameters]
+        self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self.clock = Clock(pipeline)
 
     @staticmethod
@@ -39,7 +51,7 @@ class Installation:
     def attach(self, model: nn.Module) -> None:
         if (previous := self.of(model)) is not None:
             previous.detach(model)
-        for layer, processor in zip(self.layers, self.processors, strict=True):
+        for layer, processor in zip(self.layers, self.wrappers, strict=True):
             _set_processor(layer, processor)
         self.hooks = (
             model.register_forward_pre_hook(_before_forward, with_kwargs=True),
@@ -53,7 +65,7 @@ class Installation:
         # Fusing projections puts the processors aside, and unfusing would bring ours back.
         if put_aside := getattr(model, "original_attn_processors", None):
             put_aside.update({name: unwrap(processor) for name, processor in put_aside.items()})
-        if isinstance(model._gradient_checkpointing_func, _Checkpoint):
+        if isinstance(getattr(model, "_gradient_checkpointing_func", None), _Checkpoint):
             model._gradient_checkpointing_func = model._gradient_checkpointing_func.inner
         for hook in self.hooks:
             hook.remove()
@@ -76,24 +88,37 @@ class Installation:
     def begin(self, model: Any, inputs: dict[str, Any]) -> None:
         """Decides what each layer does in this forward."""
         _refuse_context_parallelism(model)
-        for number, (layer, processor) in enumerate(zip(self.layers, self.processors, strict=True)):
+        for number, (layer, processor) in enumerate(zip(self.layers, self.wrappers, strict=True)):
             if layer.processor is not processor:
                 raise RuntimeError(
                     f"the attention processor of layer {number} was replaced after vidattn.apply, as fusing or "
                     "unfusing projections does in some models. Call vidattn.apply again, or vidattn.remove."
                 )
-        if "hidden_states" not in inputs:
-            raise TypeError(f"{type(model).__name__} was called without hidden_states")
-        grid = as_shape(FAMILIES[self.family].grid(model.config, inputs), inputs["hidden_states"].device)
+        grid = self._grid(model, self.defaults | inputs)
+        key = FAMILIES[self.family].quirks.causal_frames
+        causal_frames = 1 if key is None else model.config[key]
         step = self._step(inputs)
-        for rules, processor in zip(self.rules, self.processors, strict=True):
+        for rules, processor in zip(self.rules, self.wrappers, strict=True):
             for rule, variant in zip(rules, processor.variants, strict=True):
                 if rule.steps is None or (step is not None and step in rule.steps):
-                    processor.call = Call(variant, grid)
+                    processor.call = Call(variant, grid, causal_frames)
                     break
         # Checked every time, because `enable_gradient_checkpointing` replaces the function.
-        if model.gradient_checkpointing and not isinstance(model._gradient_checkpointing_func, _Checkpoint):
-            model._gradient_checkpointing_func = _Checkpoint(model._gradient_checkpointing_func, self.processors)
+        function = getattr(model, "_gradient_checkpointing_func", None)
+        if function and getattr(model, "gradient_checkpointing", False) and not isinstance(function, _Checkpoint):
+            model._gradient_checkpointing_func = _Checkpoint(function, self.wrappers)
+
+    def _grid(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        try:
+            found = FAMILIES[self.family].grid(model, inputs)
+        except KeyError as error:
+            if error.args and error.args[0] in self.parameters:
+                raise TypeError(f"{type(model).__name__} was called without {error.args[0]}") from None
+            raise
+        tensors = (x for x in (inputs.get("hidden_states"), *inputs.values()) if isinstance(x, Tensor))
+        device = next((x.device for x in tensors), torch.device("cpu"))
+        # The variants check it against the sequence, whose length only they see.
+        return as_shape(as_grid(f"the grid of {type(model).__name__}", found, sys.maxsize), device)
 
     def _step(self, inputs: dict[str, Any]) -> Step | None:
         if self.step_rule is None:
@@ -116,7 +141,7 @@ def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 
 @torch.compiler.disable
 def _after_forward(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    for processor in getattr(model, _ATTRIBUTE).processors:
+    for processor in getattr(model, _ATTRIBUTE).wrappers:
         processor.call = None
 
 
@@ -153,12 +178,23 @@ class _Replay:
         return getattr(self.block, name)
 
 
-def _processor(layer: Any, rules: list[Rule]) -> Processor:
-    processor = wrap(unwrap(layer.processor), [rule.build() for rule in rules])
+def _checked(layers: list[nn.Module], model: str) -> list[nn.Module]:
+    """A family of the user's may find anything."""
+    if not layers or len(set(map(id, layers))) < len(layers):
+        raise ValueError(f"the layers of {model} must be at least one module, none of them listed twice")
+    for layer in layers:
+        if not (isinstance(layer, nn.Module) and callable(getattr(layer, "processor", None))):
+            raise TypeError(f"the layers of {model} must be modules with a processor, got {type(layer).__name__}")
+    return layers
+
+
+def _processor(layer: Any, rules: list[Rule], quirks: Quirks) -> Processor:
+    processor = wrap(unwrap(layer.processor), [rule.build() for rule in rules], quirks)
     processor.variants.train(layer.training)
     processor.training = layer.training
     # Offloaded weights rest on the meta device and quantised ones have 8 bits or fewer: a variant follows neither.
-    weight = next(layer.parameters())
+    if (weight := next(layer.parameters(), None)) is None:
+        return processor
     if not weight.is_meta:
         processor.variants.to(weight.device)
     if weight.is_floating_point() and weight.element_size() > 1:
@@ -172,7 +208,7 @@ def _set_processor(layer: Any, processor: Any) -> None:
 
 
 def _refuse_context_parallelism(model: Any) -> None:
-    if getattr(model._parallel_config, "context_parallel_config", None) is not None:
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
         raise NotImplementedError(
             f"{type(model).__name__} has context parallelism enabled, which vidattn does not support: "
             "each rank would attend to its own tokens only. Use one or the other."

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from vidattn.checks import autocast
+from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
 from vidattn.grid import Grid
 from vidattn.registry import Attention
 
@@ -24,6 +25,7 @@ class Call(NamedTuple):
 
     variant: nn.Module
     grid: Tensor  # See `as_shape`.
+    causal_frames: int = 1  # Above 1, each block of so many frames sees only itself and the blocks before it.
 
 
 def as_shape(grid: Grid, device: torch.device) -> Tensor:
@@ -47,10 +49,11 @@ class Processor(nn.Module):
     _attention_backend = _of_stock("_attention_backend")
     _parallel_config = _of_stock("_parallel_config")
 
-    def __init__(self, stock: Any, variants: Sequence[Attention]) -> None:
+    def __init__(self, stock: Any, variants: Sequence[Attention], quirks: Quirks) -> None:
         super().__init__()
         self.stock = stock
         self.variants = nn.ModuleList(variants)
+        self.quirks = quirks
         self.call: Call | None = None
         native = copy.copy(stock)
         native._attention_backend = AttentionBackendName.NATIVE  # The other back ends never call SDPA.
@@ -64,10 +67,11 @@ class Processor(nn.Module):
                 "Call model(...) rather than model.forward(...) or a block, "
                 "and checkpoint with model.enable_gradient_checkpointing()."
             )
-        mode = _ReplaceSdpa(self.call)
+        mode = _ReplaceSdpa(self.call, self.quirks)
         with mode:
             out = self.native(*args, **kwargs)
-        if not mode.replaced:
+        may_skip = self.quirks.skipped_by is not None and kwargs.get(self.quirks.skipped_by) is not None
+        if not (mode.replaced or may_skip):
             raise RuntimeError(
                 f"{type(self.stock).__name__} never called scaled_dot_product_attention, so the variant did not run. "
                 "Use the model's stock processor, or call vidattn.remove."
@@ -78,9 +82,9 @@ class Processor(nn.Module):
         return _blank, (type(self.stock),), self.__getstate__()
 
 
-def wrap(stock: Any, variants: Sequence[Attention]) -> Processor:
+def wrap(stock: Any, variants: Sequence[Attention], quirks: Quirks = NO_QUIRKS) -> Processor:
     kind: type = type(stock)
-    return _class_for(kind)(stock, variants)
+    return _class_for(kind)(stock, variants, quirks)
 
 
 def unwrap(processor: Any) -> Any:
@@ -104,20 +108,26 @@ def _blank(stock: type) -> Processor:
 
 
 class _ReplaceSdpa(TorchFunctionMode):
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, quirks: Quirks) -> None:
         super().__init__()
         self.call = call
+        self.quirks = quirks
+        self.unrepeated_mask: Tensor | None = None
         self.replaced = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
+        if func is F.scaled_dot_product_attention and not (self.quirks.causal_text and kwargs.get("is_causal")):
             self.replaced = True
             return self._attend(*args, **kwargs)
         if func is Tensor.unflatten:  # Torch 2.11 cannot compile the method under a mode.
             return torch.unflatten(*args, **kwargs)
+        if self.quirks.square_mask and func is Tensor.repeat and args[0].dtype == torch.bool:
+            # The processor squares one element in its place. That leaves padded queries unmasked, but none is read.
+            self.unrepeated_mask = args[0]
+            return args[0].new_ones((1, 1, 1, 1))
         return func(*args, **kwargs)
 
     def _attend(
@@ -135,16 +145,35 @@ class _ReplaceSdpa(TorchFunctionMode):
             raise ValueError(f"the variants have no dropout or causal mask, got {dropout_p=} and {is_causal=}")
         # A mode sees the arguments before autocast does.
         q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
-        if q.shape[1] != k.shape[1]:
+        if q.shape[1] != k.shape[1] and not self.quirks.causal_text:
             raise ValueError(f"expected self-attention, got {q.shape[1]} queries and {k.shape[1]} keys")
-        grid = Grid(*self.call.grid.shape[1:])
-        out = self.call.variant(q, k, v, grid=grid, key_mask=_key_mask(attn_mask, k), scale=scale)
-        return out.transpose(1, 2)
+        frames, height, width, start = self.call.grid.shape[1:]
+        grid = Grid(frames, height, width, q.shape[1] - frames * height * width if self.quirks.video_last else start)
+        if self.call.causal_frames > 1:
+            return _block_causal(self.call, q, k, v, grid, scale).transpose(1, 2)
+        options = {"grid": grid, "key_mask": self._key_mask(attn_mask, k), "scale": scale}
+        if self.quirks.causal_text:
+            options["key_grid"] = Grid(frames, height, width, start + k.shape[1] - q.shape[1])
+        return self.call.variant(q, k, v, **options).transpose(1, 2)
+
+    def _key_mask(self, mask: Tensor | None, k: Tensor) -> Tensor | None:
+        if mask is None:
+            return None
+        if self.unrepeated_mask is not None:
+            mask = self.unrepeated_mask
+        if self.quirks.additive_mask and mask.is_floating_point():
+            mask = mask[:, :1] == mask[:, :1].amax(-1, keepdim=True)
+        if mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
+            raise ValueError(f"attention_mask must be bool [B, 1, 1, S], got {mask.dtype} {list(mask.shape)}")
+        return mask[:, 0, 0].expand(k.shape[:2])
 
 
-def _key_mask(mask: Tensor | None, k: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    if mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
-        raise ValueError(f"attention_mask must be bool [B, 1, 1, S], got {mask.dtype} {list(mask.shape)}")
-    return mask[:, 0, 0].expand(k.shape[:2])
+def _block_causal(call: Call, q: Tensor, k: Tensor, v: Tensor, grid: Grid, scale: float | None) -> Tensor:
+    """One call for each block of frames, over the keys up to its end, in place of the model's S x S mask."""
+    block, parts = Grid(call.causal_frames, grid.height, grid.width), []
+    for count in range(1, grid.frames // block.frames + 1):
+        seen = Grid(count * block.frames, grid.height, grid.width)
+        end = seen.tokens
+        tensors = q[:, end - block.tokens : end], k[:, :end], v[:, :end]
+        parts.append(call.variant(*tensors, grid=block, key_grid=seen, key_mask=None, scale=scale))
+    return torch.cat(parts, 1)

@@ -55,12 +55,19 @@ def _position(scheduler: Any, timestep: Any, order: int) -> int:
             if index >= len(timesteps):
                 raise UnknownStep("the pipeline's scheduler has finished")
             return int(index)
+    unstepped = hasattr(scheduler, "step_index")  # It sets its index when it takes its first step.
     if timestep is None:
+        if unstepped:
+            return 0
         raise UnknownStep("the transformer was given no timestep")
-    # Conditioning tokens have timesteps of their own, which are lower.
-    now = torch.as_tensor(timestep).detach().max()
+    given = torch.as_tensor(timestep).detach().unique()
     # Some pipelines round the timestep to 16 bits, so round the schedule alike.
-    schedule = torch.as_tensor(timesteps).to(now.device, now.dtype)
-    distance = (schedule.float() - now.float()).abs()
+    schedule = torch.as_tensor(timesteps).to(given.device, given.dtype)
+    distances, nearest = (schedule.float() - given.float()[:, None]).abs().min(1)
+    if unstepped:
+        # Cosmos gives the model a noise level of at most 1, which is not on the schedule but nearest to its end.
+        nearest = nearest[(given > 1) | (distances <= 0.01 * given.float().abs())]
+    # Conditioning tokens have timesteps of their own, with less noise.
+    position = min(nearest.tolist(), default=0)
     # A second-order schedule lists each timestep twice, and a step starts at the second.
-    return -(-int(distance.argmin()) // order) * order
+    return -(-position // order) * order

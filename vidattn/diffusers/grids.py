@@ -1,0 +1,157 @@
+"""Finds where the video lies in a model's tokens, from the arguments of its forward."""
+
+import math
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vidattn.grid import Grid, GridLike
+
+Inputs = Mapping[str, Any]  # The arguments of the model's forward, by name.
+FindGrid = Callable[[Any, Inputs], GridLike]  # Takes the model first.
+
+
+def patches(axes: str, start: Callable[[Inputs], int] = lambda inputs: 0) -> Callable[[Any, Inputs], Grid]:
+    """The patches of latents laid out as `axes`, which follow `start(inputs)` other tokens."""
+
+    def find(model: Any, inputs: Inputs) -> Grid:
+        shape = inputs["hidden_states"].shape
+        if len(shape) != len(axes):
+            raise ValueError(f"hidden_states must have the shape [{', '.join(axes)}], got {list(shape)}")
+        patch = model.config.patch_size
+        if isinstance(patch, int):
+            patch = (model.config.get("patch_size_t") or 1, patch, patch)
+        frames, height, width = (shape[axes.index(axis)] // size for axis, size in zip("FHW", patch, strict=True))
+        return Grid(frames, height, width, start(inputs))
+
+    return find
+
+
+def text_tokens(inputs: Inputs) -> int:
+    """EasyAnimate may have a second text encoder."""
+    texts = inputs["encoder_hidden_states"], inputs.get("encoder_hidden_states_t5")
+    return sum(text.shape[1] for text in texts if text is not None)
+
+
+def history_tokens(inputs: Inputs) -> int:
+    """Framepack's three histories, each padded to whole patches of its own size."""
+    sizes = {"latents_clean": (1, 2, 2), "latents_history_2x": (2, 4, 4), "latents_history_4x": (4, 8, 8)}
+    return sum(
+        math.prod(-(-length // size) for length, size in zip(inputs[name].shape[2:], patch, strict=True))
+        for name, patch in sizes.items()
+        if inputs.get(name) is not None
+    )
+
+
+def wan_animate(model: Any, inputs: Inputs) -> Grid:
+    """The first frame is the reference image."""
+    frames, height, width, _ = patches("BCFHW")(model, inputs)
+    return Grid(frames - 1, height, width, height * width)
+
+
+def kandinsky5(model: Any, inputs: Inputs) -> Grid:
+    if inputs.get("sparse_params") is not None:
+        raise ValueError(
+            f"{type(model).__name__} is not supported with sparse_params: NABLA reorders the tokens and brings its own "
+            'flex mask. To use vidattn in its place, call transformer.register_to_config(attention_type="regular").'
+        )
+    return patches("BFHWC")(model, inputs)
+
+
+def kandinsky6(model: Any, inputs: Inputs) -> Grid:
+    """A reference image is a last frame, of a type other than 0."""
+    grid = patches("BFHWC")(model, inputs)
+    if (types := inputs.get("visual_token_type_ids")) is None:
+        return grid
+    video = [frame for frame, kind in enumerate(types[0].tolist()) if kind == 0]
+    return grid._replace(frames=video[-1] + 1) if video else grid
+
+
+def _stated(inputs: Inputs) -> list[int]:
+    return [inputs.get(name) or 0 for name in ("num_frames", "height", "width")]
+
+
+def ltx(model: Any, inputs: Inputs) -> Grid:
+    """Pipelines that pass coordinates leave the sizes out, or set them to 1."""
+    sizes, tokens = _stated(inputs), inputs["hidden_states"].shape[1]
+    if math.prod(sizes) == tokens:
+        return Grid(*sizes)
+    if inputs.get("video_coords") is None:
+        raise ValueError(f"num_frames, height and width must multiply to the {tokens} tokens, got {sizes}")
+    return _among_frames(inputs["video_coords"][0].cpu())
+
+
+def _among_frames(coordinates: Tensor) -> Grid:
+    """Finds the video among whole frames of `[3, S]` (time, row, column). Conditions come before or after it."""
+    rows, columns = coordinates[1].unique(), coordinates[2].unique()
+    height, width = len(rows), len(columns)
+    frames = coordinates.unflatten(1, (-1, height, width)) if coordinates.shape[1] % (height * width) == 0 else None
+    if frames is None or not (
+        (frames[0] == frames[0, :, :1, :1]).all()
+        and (frames[1] == rows[:, None]).all()
+        and (frames[2] == columns).all()
+    ):
+        raise ValueError("video_coords must list whole frames of one size, each row by row, for the video to be found")
+    times = frames[0, :, 0, 0].tolist()
+    starts = [n for n, time in enumerate(times) if n == 0 or time == 0 or time <= times[n - 1]]
+    # The video starts at time 0 and runs forward. Where an overlap with an earlier window does too, it is shorter.
+    first, end = max(pairwise([*starts, len(times)]), key=lambda run: (times[run[0]] == 0, run[1] - run[0]))
+    return Grid(end - first, height, width, first * height * width)
+
+
+def ltx2(model: Any, inputs: Inputs) -> Grid:
+    """Keyframes and references, of any size, follow the video."""
+    if inputs.get("video_self_attention_mask") is not None:
+        raise ValueError(
+            f"{type(model).__name__} is not supported with video_self_attention_mask, a weight for each pair of "
+            "tokens: the variants mask whole keys only. Give the references their full attention strength."
+        )
+    sizes = _stated(inputs)
+    if all(sizes):
+        patch = model.config.patch_size_t, model.config.patch_size, model.config.patch_size
+        return Grid(*(-(-length // size) for length, size in zip(sizes, patch, strict=True)))
+    if inputs.get("video_coords") is None:
+        raise ValueError(f"num_frames, height and width must be given where video_coords is not, got {sizes}")
+    starts, ends = inputs["video_coords"][0].cpu().unbind(-1)
+    grid = _leading_frames("video_coords", starts)
+    # A keyframe may start later than the video's last frame does, but not at its end.
+    firsts = slice(0, grid.tokens, grid.height * grid.width)
+    return grid._replace(frames=1 + _run(torch.isclose(starts[0, firsts][1:], ends[0, firsts][:-1], atol=1e-4)))
+
+
+def minimax_h3(model: Any, inputs: Inputs) -> Grid:
+    """The video is the last run of `video_indices`. Those before it are keyframes and references."""
+    backwards = inputs["video_indices"].cpu().flip(0)
+    backwards = backwards[: 1 + _run(backwards.diff() == -1)]
+    grid = _leading_frames("position_ids", -inputs["position_ids"].cpu()[backwards].T)
+    return grid._replace(start=int(backwards[0]) + 1 - grid.tokens)
+
+
+def cosmos3(model: Any, inputs: Inputs) -> Grid:
+    """The video is the last vision item, after any control videos. The text is not among the queries."""
+    grid = Grid(*inputs["vision_token_shapes"][-1])
+    places = inputs["vision_sequence_indexes"][-grid.tokens :].cpu()
+    if not (places.diff() == 1).all():
+        raise ValueError("vision_sequence_indexes must keep the tokens of the last video together and in order")
+    return grid._replace(start=int(places[0]) - int(inputs["und_len"]))
+
+
+def _leading_frames(name: str, coordinates: Tensor) -> Grid:
+    """The frames of one size that start `[3, S]` (time, row, column), for as long as time runs forward."""
+    width = 1 + _run(coordinates[2].diff() > 0)
+    height = 1 + _run(coordinates[1, ::width].diff() > 0)
+    count = coordinates.shape[1] // (height * width)
+    times, rows, columns = coordinates[:, : count * height * width].reshape(3, count, height, width)
+    whole = (times == times[:, :1, :1]) & (rows == rows[:1, :, :1]) & (columns == columns[:1, :1])
+    frames = min(_run(whole.flatten(1).all(1)), 1 + _run(times[:, 0, 0].diff() > 0))
+    if frames == 0:
+        raise ValueError(f"{name} must list the video in whole frames, each row by row, for it to be found")
+    return Grid(frames, height, width)
+
+
+def _run(flags: Tensor) -> int:
+    """How many are True before the first that is False."""
+    return int(flags.cumprod(0).sum())

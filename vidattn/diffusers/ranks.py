@@ -1,0 +1,92 @@
+"""Attention under diffusers' `enable_parallelism`, whose hooks split the tokens among the ranks and join the output.
+
+Diffusers' own exchange is left out: its backward pass recomputes dense attention, whatever ran forward.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vidattn.diffusers.families import FAMILIES
+from vidattn.grid import Grid
+from vidattn.parallel.agreement import Claim, agree, check_claims
+from vidattn.parallel.api import parallel_attention
+from vidattn.parallel.exchange import Route, even_shares, exchange
+from vidattn.parallel.ring_variants import check_ring
+
+# Their plans split the video and the text separately, so each rank holds a run of the one, then a run of the other.
+_TEXT_SPLIT_APART = ("PAN2Transformer3DModel",)
+
+
+class Ranks(NamedTuple):
+    ulysses: dist.ProcessGroup | None
+    ring: dist.ProcessGroup | None
+    everyone: dist.ProcessGroup
+    video_last: bool
+    text_apart: bool
+
+
+def context_parallel_config(model: Any) -> Any:
+    return getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None)
+
+
+def ranks_of(model: Any, family: str, variants: Iterable[Any]) -> Ranks | None:
+    """None without context parallelism. It refuses a model or a variant that cannot run with it."""
+    if (config := context_parallel_config(model)) is None:
+        return None
+    quirks = FAMILIES[family].quirks
+    if getattr(model, "_cp_plan", None) is None or quirks.causal_text or quirks.causal_frames:
+        raise NotImplementedError(
+            f"{type(model).__name__} is not supported with context parallelism: diffusers has no plan for splitting "
+            "its tokens, and under a cp_plan of your own vidattn cannot tell which of them a rank holds."
+        )
+    meshes = config._ulysses_mesh, config._ring_mesh
+    ulysses, ring = (mesh.get_group() if mesh.size() > 1 else None for mesh in meshes)
+    for variant in variants if ring is not None else ():
+        check_ring(variant)
+    return Ranks(ulysses, ring, config._flattened_mesh.get_group(), quirks.video_last, family in _TEXT_SPLIT_APART)
+
+
+@torch.compiler.disable
+def attend_across(
+    ranks: Ranks,
+    variant: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Grid,
+    key_mask: Tensor | None,
+    scale: float | None,
+) -> Tensor:
+    """q, k, v and the mask are this rank's. The grid is that of the whole sequence, but for `video_last`."""
+    options: dict[str, Any] = {"ulysses": ranks.ulysses, "ring": ranks.ring, "key_mask": key_mask, "scale": scale}
+    if ranks.video_last:
+        grid = grid._replace(start=sum(_lengths(q, grid, ranks.everyone)) - grid.tokens)
+    if not ranks.text_apart:
+        return parallel_attention(variant, q, k, v, grid=grid, **options)
+    if key_mask is not None:
+        raise ValueError("attention_mask must be None where the ranks split the text apart from the video")
+
+    # With all the text on the last rank, the ranks hold runs of the sequence again.
+    group, lengths = ranks.everyone, _lengths(q, grid, ranks.everyone)
+    videos = even_shares(grid.tokens, group.size())
+    texts = [length - video for length, video in zip(lengths, videos, strict=True)]
+    video, nothing = videos[group.rank()], [0] * group.size()
+    route = Route([*nothing[1:], texts[group.rank()]], texts if group.rank() == group.size() - 1 else nothing)
+
+    def move_text(tensors: list[Tensor], route: Route) -> list[Tensor]:
+        moved = exchange([x[:, video:].transpose(0, 1) for x in tensors], [route] * len(tensors), group)
+        return [torch.cat([x[:, :video], text.transpose(0, 1)], 1) for x, text in zip(tensors, moved, strict=True)]
+
+    out = parallel_attention(variant, *move_text([q, k, v], route), grid=grid, **options)
+    return move_text([out], route.reversed())[0]
+
+
+def _lengths(q: Tensor, grid: Grid, group: dist.ProcessGroup) -> list[int]:
+    shared = {"the batch size, heads and dtype": str((q.shape[0], *q.shape[2:], q.dtype)), "grid": str(grid[:3])}
+    claims = agree(Claim(q.shape[1], shared=shared), [group], q)
+    check_claims(claims)
+    return [claim.queries for claim in claims]
