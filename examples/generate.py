@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ranks
 import torch
 from arguments import positive_int
 from demo_pipeline import DEMO_MODEL, DemoPipeline, is_demo_folder
@@ -32,6 +33,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--fps", type=positive_int, default=16, help="of the mp4 (default: 16)")
     add("--output", type=Path, default=Path("outputs/video.mp4"), help="an .mp4, or a .png for a strip of frames")
     add("--compare", action="store_true", help="also run dense attention, and report both times and the PSNR")
+    add("--ring", type=positive_int, default=1, help="under torchrun, the ranks in a ring (default: 1, Ulysses alone)")
     return parser.parse_args(argv)
 
 
@@ -39,6 +41,8 @@ def check_arguments(args: argparse.Namespace) -> None:
     """Catch what would otherwise fail only after a download or a generation."""
     if args.output.suffix.lower() not in (".mp4", ".png") or args.output.is_dir():
         raise ValueError(f"--output must be an .mp4 or .png file, not {args.output}")
+    if ranks.count() % args.ring:
+        raise ValueError(f"--ring must divide the number of processes, {ranks.count()}, got {args.ring}")
     load_config(args.config)
     args.output.parent.mkdir(parents=True, exist_ok=True)
 
@@ -71,13 +75,21 @@ def synchronise() -> None:
         torch.cuda.synchronize()
 
 
+def make_dense(pipe: DiffusionPipeline) -> None:
+    """The stock model, except among several ranks, where diffusers' default back end has no ring."""
+    if ranks.count() == 1:
+        vidattn.remove(pipe)
+    else:
+        vidattn.apply(pipe, "dense")
+
+
 def warm_up(pipe: DiffusionPipeline, call: dict[str, Any], config: str) -> None:
     """Run both kinds of attention briefly at full size, so that neither time includes compiling or choosing kernels."""
     steps = (
         call.get("num_inference_steps") or inspect.signature(pipe.__call__).parameters["num_inference_steps"].default
     )
     brief = call | {"num_inference_steps": WARM_UP_STEPS}
-    vidattn.remove(pipe)
+    make_dense(pipe)
     generate(pipe, brief, 0, "warm-up, dense")
     vidattn.apply(pipe, config)
     # So brief a run could lie wholly within the config's dense first steps.
@@ -91,6 +103,8 @@ def main(argv: list[str] | None = None) -> None:
     check_arguments(args)
     pipe = load_pipeline(args.model, args.offload)
     call = call_arguments(pipe, args)
+    if ranks.count() > 1:
+        ranks.share_tokens(pipe, args.ring, args.offload)
     vidattn.apply(pipe, args.config)
     if args.compare:
         warm_up(pipe, call, args.config)
@@ -99,12 +113,14 @@ def main(argv: list[str] | None = None) -> None:
     video, seconds = generate(pipe, call, args.seed, name)
     videos = {f"{name}: {seconds:.2f} s": video}
     if args.compare:
-        vidattn.remove(pipe)
+        make_dense(pipe)
         dense, dense_seconds = generate(pipe, call, args.seed, "dense")
         videos = {
             f"dense: {dense_seconds:.2f} s": dense,
             f"{name}: {seconds:.2f} s ({dense_seconds / seconds:.2f}x), PSNR {psnr(video, dense):.1f} dB": video,
         }
+    if not ranks.is_first():
+        return
     print(*videos, sep="\n")
 
     if args.output.suffix.lower() == ".png":
@@ -115,5 +131,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with one_line_errors():
+    with one_line_errors(), ranks.process_group():
         main()

@@ -221,8 +221,8 @@ def test_bypassing_the_hooks_never_uses_a_stale_grid():
         model.forward(**inputs)
 
 
-def test_context_parallelism_is_refused_in_either_order():
-    model, inputs = tiny_models.wan()
+def test_context_parallelism_without_a_plan_is_refused_in_either_order():
+    model, inputs = tiny_models.cogvideox()
     vidattn.apply(model, "dense")
     # What enable_parallelism records, which needs a process group and an accelerator.
     config = diffusers.ContextParallelConfig(ulysses_degree=2)

@@ -13,6 +13,7 @@ from vidattn.config.rules import Config, Rule, Step
 from vidattn.diffusers.families import FAMILIES, family_of
 from vidattn.diffusers.processor import Call, Processor, as_shape, unwrap, wrap
 from vidattn.diffusers.quirks import Quirks
+from vidattn.diffusers.ranks import Ranks, context_parallel_config, ranks_of
 from vidattn.diffusers.steps import Clock, UnknownStep
 from vidattn.grid import as_grid
 
@@ -29,7 +30,6 @@ class Installation:
 
     def __init__(self, model: Any, config: Config, pipeline: object | None) -> None:
         self.family = family_of(model)
-        _refuse_context_parallelism(model)
         family = FAMILIES[self.family]
         numbered = _checked(list(family.layers(model)), type(model).__name__)
         by_number = config.by_layer(len(numbered), type(model).__name__)
@@ -43,6 +43,7 @@ class Installation:
         self.parameters = [parameter.name for parameter in parameters]
         self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self.clock = Clock(pipeline)
+        self._ranks(model)  # For its refusals.
 
     @staticmethod
     def of(model: nn.Module) -> "Installation | None":
@@ -74,6 +75,11 @@ class Installation:
     @contextlib.contextmanager
     def standing_in(self, model: nn.Module) -> Iterator[None]:
         """Attached for a while. Any earlier installation then comes back, with its variants and its set step."""
+        if context_parallel_config(model) is not None:
+            raise NotImplementedError(
+                f"{type(model).__name__} has context parallelism enabled, so each rank would watch only a part of "
+                "its attention. Tune in one process, and apply the config that it writes."
+            )
         previous, processors = self.of(model), [layer.processor for layer in self.layers]
         self.attach(model)
         try:
@@ -87,7 +93,7 @@ class Installation:
 
     def begin(self, model: Any, inputs: dict[str, Any]) -> None:
         """Decides what each layer does in this forward."""
-        _refuse_context_parallelism(model)
+        ranks = self._ranks(model)  # Looked up each time, because parallelism may be enabled after `apply`.
         for number, (layer, processor) in enumerate(zip(self.layers, self.wrappers, strict=True)):
             if layer.processor is not processor:
                 raise RuntimeError(
@@ -101,12 +107,15 @@ class Installation:
         for rules, processor in zip(self.rules, self.wrappers, strict=True):
             for rule, variant in zip(rules, processor.variants, strict=True):
                 if rule.steps is None or (step is not None and step in rule.steps):
-                    processor.call = Call(variant, grid, causal_frames)
+                    processor.call = Call(variant, grid, causal_frames, ranks)
                     break
         # Checked every time, because `enable_gradient_checkpointing` replaces the function.
         function = getattr(model, "_gradient_checkpointing_func", None)
         if function and getattr(model, "gradient_checkpointing", False) and not isinstance(function, _Checkpoint):
             model._gradient_checkpointing_func = _Checkpoint(function, self.wrappers)
+
+    def _ranks(self, model: nn.Module) -> Ranks | None:
+        return ranks_of(model, self.family, (variant for wrapper in self.wrappers for variant in wrapper.variants))
 
     def _grid(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         try:
@@ -205,11 +214,3 @@ def _processor(layer: Any, rules: list[Rule], quirks: Quirks) -> Processor:
 def _set_processor(layer: Any, processor: Any) -> None:
     del layer.processor  # PyTorch lets only a module overwrite a module.
     layer.processor = processor
-
-
-def _refuse_context_parallelism(model: Any) -> None:
-    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
-        raise NotImplementedError(
-            f"{type(model).__name__} has context parallelism enabled, which vidattn does not support: "
-            "each rank would attend to its own tokens only. Use one or the other."
-        )

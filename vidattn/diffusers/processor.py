@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from vidattn.checks import autocast
 from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
+from vidattn.diffusers.ranks import Ranks, attend_across
 from vidattn.grid import Grid
 from vidattn.registry import Attention
 
@@ -26,6 +27,7 @@ class Call(NamedTuple):
     variant: nn.Module
     grid: Tensor  # See `as_shape`.
     causal_frames: int = 1  # Above 1, each block of so many frames sees only itself and the blocks before it.
+    ranks: Ranks | None = None  # Under context parallelism, the layer sees one rank's tokens.
 
 
 def as_shape(grid: Grid, device: torch.device) -> Tensor:
@@ -149,6 +151,9 @@ class _ReplaceSdpa(TorchFunctionMode):
             raise ValueError(f"expected self-attention, got {q.shape[1]} queries and {k.shape[1]} keys")
         frames, height, width, start = self.call.grid.shape[1:]
         grid = Grid(frames, height, width, q.shape[1] - frames * height * width if self.quirks.video_last else start)
+        if (ranks := self.call.ranks) is not None:
+            key_mask = self._key_mask(attn_mask, k)
+            return attend_across(ranks, self.call.variant, q, k, v, grid, key_mask, scale).transpose(1, 2)
         if self.call.causal_frames > 1:
             return _block_causal(self.call, q, k, v, grid, scale).transpose(1, 2)
         options = {"grid": grid, "key_mask": self._key_mask(attn_mask, k), "scale": scale}

@@ -1,0 +1,52 @@
+"""What a script needs to share one generation among the processes that torchrun starts, one for each GPU."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig, DiffusionPipeline
+from torch.distributed.device_mesh import init_device_mesh
+
+from vidattn.diffusers.api import transformers_of
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if dist.is_available() and dist.is_torchelastic_launched() else 1
+
+
+def is_first() -> bool:
+    return count() == 1 or dist.get_rank() == 0
+
+
+@contextlib.contextmanager
+def process_group() -> Iterator[None]:
+    """Does nothing in a single process."""
+    if count() == 1:
+        yield
+        return
+    if torch.cuda.is_available():
+        if (local := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+            raise ValueError(f"torchrun started {local} processes, but there are {torch.cuda.device_count()} GPUs")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # With gloo beside NCCL, the ranks compare their shapes without waiting for the GPU.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "cpu:gloo")
+    yield
+    dist.destroy_process_group()
+
+
+def share_tokens(pipe: DiffusionPipeline, ring: int, offload: bool) -> None:
+    """Splits the tokens among all ranks: rings of `ring` ranks, and Ulysses across the rings."""
+    ulysses, gpu = count() // ring, torch.cuda.is_available()
+    mesh = init_device_mesh("cuda" if gpu else "cpu", (ring, ulysses), mesh_dim_names=("ring", "ulysses"))
+    for transformer in transformers_of(pipe):
+        if getattr(transformer, "_cp_plan", None) is None:
+            raise ValueError(f"diffusers cannot split the tokens of {type(transformer).__name__}: use one process")
+        config = ContextParallelConfig(ring, ulysses, mesh=mesh, ulysses_anything=ring == 1, ring_anything=ulysses == 1)
+        # Diffusers divides by the number of accelerators.
+        with contextlib.nullcontext() if gpu else mock.patch("torch.accelerator.device_count", return_value=1):
+            transformer.enable_parallelism(config=config)
+    if offload:
+        pipe.enable_model_cpu_offload(gpu_id=torch.cuda.current_device())  # By default, all ranks would use GPU 0.
