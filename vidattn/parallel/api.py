@@ -123,11 +123,16 @@ def _claim(
     grids = [
         None if x is None else as_grid(name, x, _ANY_LENGTH) for name, x in (("grid", grid), ("key_grid", key_grid))
     ]
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    eight_bit = getattr(layer, "eight_bit", False)
+    if eight_bit and training:  # The layer refuses this too, but a rank with no head would not hear of it.
+        raise ValueError("precision 8bit is for inference and has no gradient: use torch.no_grad(), or leave it out")
     # The text of a user's own variant may hold an address or a device, which rightly differ.
     settings = layer.extra_repr() if type(layer).__module__.startswith("vidattn.") else ""
     shared = {
         "the variant": f"{type(layer).__name__}({settings})",
         "softpick's eps": getattr(layer, "softpick_eps", None),
+        "precision": "8bit" if eight_bit else None,
         "the batch size": q.shape[0],
         "the heads of q and k": (q.shape[2], k.shape[2]),
         "the head sizes of k and v": (k.shape[3], v.shape[3]),
@@ -137,6 +142,6 @@ def _claim(
         "key_grid": grids[1],
         "whether there is a key_mask": key_mask is not None,
         "scale": None if scale is None else float(scale),
-        "whether q, k or v needs a gradient": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
+        "whether q, k or v needs a gradient": training,
     }
     return Claim(q.shape[1], k.shape[1], {name: brief(value) for name, value in shared.items()})

@@ -35,6 +35,8 @@ def check_ring(layer: Attention) -> None:
     if type(layer) not in (BlockSparse, Dense, Softpick):
         name = next((name for name, cls in VARIANTS.items() if cls is type(layer)), type(layer).__name__)
         raise ValueError(f"ring attention runs bsa, dense and softpick, got {name}. Ulysses runs every variant.")
+    if getattr(layer, "eight_bit", False):
+        raise ValueError("ring attention does not run precision 8bit. Leave precision out, or use Ulysses alone.")
 
 
 def attend_on_ring(layer: Attention, q: Tensor, k: Tensor, v: Tensor, split: Split, scale: float | None) -> Tensor:
