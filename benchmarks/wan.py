@@ -1,6 +1,6 @@
 """Wan at its released sizes with random weights, stock against every layer sparse.
 
-python -m benchmarks.wan [--config bsa]
+python -m benchmarks.wan [--config bsa] [--compile]
 """
 
 import argparse
@@ -60,10 +60,18 @@ def generate(model: WanTransformer3DModel, config: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", default="bsa", help="a preset or a YAML file, with no rules by step")
-    config = parser.parse_args().config
+    parser.add_argument("--compile", action="store_true", help="time only the 14B blocks, compiled on both sides")
+    options = parser.parse_args()
+    config = options.config
     print(hardware(), flush=True)
     torch.manual_seed(0)
-    compare_steps("14B, 720p, 81 frames, 4 of 40 blocks", transformer(40, 13824, 4), 720, 1280, config)
+    name = "14B, 720p, 81 frames, 4 of 40 blocks"
+    if options.compile:
+        large = transformer(40, 13824, 4)
+        large.compile_repeated_blocks(fullgraph=True, dynamic=False)
+        compare_steps(f"{name}, compiled", large, 720, 1280, config)
+        return
+    compare_steps(name, transformer(40, 13824, 4), 720, 1280, config)
     small = transformer(12, 8960, 30)
     compare_steps("1.3B, 480p, 81 frames, 30 blocks", small, 480, 832, config)
     generate(small, config)

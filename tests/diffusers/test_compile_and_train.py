@@ -6,8 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import vidattn
 from tests import tiny_models
-from tests.diffusers.probes import fingerprint, marking, run
-from tests.tiny_models import MODELS
+from tests.diffusers.probes import SPARSE, fingerprint, marking, run, video
+from tests.tiny_models import DEVICE, MODELS, generate
+from vidattn.registry import VARIANTS
 
 # Step 0 has one variant in both layers. The others have one for each layer.
 CONFIG = {
@@ -47,6 +48,34 @@ def test_fullgraph_compiles_once_for_each_setting(name, how, graphs):
     assert counter.frame_count == graphs
 
 
+@pytest.mark.parametrize("how", ["whole", "blocks"])
+def test_a_compiled_pipeline_runs_the_kernel_and_compiles_in_no_later_step(how, launches):
+    pipe, arguments = tiny_models.wan_pipeline()
+    vidattn.apply(pipe, SPARSE)
+    eager = generate(pipe, arguments)
+    assert launches.take() == {"forward": 16}
+    counter, counts = CompileCounterWithBackend("eager"), []
+    if how == "whole":
+        pipe.transformer = torch.compile(pipe.transformer, backend=counter, fullgraph=True)
+    else:
+        pipe.transformer.compile_repeated_blocks(backend=counter, fullgraph=True)
+    latents = generate(pipe, arguments, callback_on_step_end=lambda *_: counts.append(counter.frame_count) or {})
+    torch.testing.assert_close(latents, eager)
+    assert counts == [1] * 4
+    assert launches.take() == {"forward": 16}
+
+
+@pytest.mark.parametrize("name", ["hunyuan_15", "cosmos_3"])
+def test_a_block_with_quirks_compiles_whole(name, launches):
+    model, inputs = MODELS[name]()
+    vidattn.apply(model, SPARSE)
+    eager = run(model, inputs)
+    for block in model.layers if name == "cosmos_3" else model.transformer_blocks:
+        block.compile(backend="eager", fullgraph=True)
+    torch.testing.assert_close(run(model, inputs), eager)
+    assert launches.take() == {"forward": 4}
+
+
 def test_apply_and_remove_reach_a_model_that_is_already_compiled():
     model, inputs = tiny_models.ltx()
     stock = run(model, inputs)
@@ -61,7 +90,7 @@ def test_apply_and_remove_reach_a_model_that_is_already_compiled():
     torch.testing.assert_close(run(compiled, inputs), stock)
 
 
-def test_layers_and_video_sizes_share_the_graphs_of_bsa():
+def test_layers_and_video_sizes_share_the_graphs_of_bsa(launches):
     model, _ = tiny_models.wan()
     batches = [tiny_models.wan((n, n + 5, 6 + n % 3))[1] for n in (3, 4, 5, 6)]
     vidattn.apply(model, "bsa")
@@ -70,15 +99,17 @@ def test_layers_and_video_sizes_share_the_graphs_of_bsa():
     model.compile_repeated_blocks(backend=counter, fullgraph=True)
     torch.testing.assert_close([run(model, inputs) for inputs in batches], eager)
     assert counter.frame_count == 2  # One for the first size, one for any size.
+    assert launches.take() == {"forward": 2 * 2 * len(batches)}
 
 
-def _gradients(model, batches):
+def _gradients(model, batches, autocast=False):
     """Of one backward after a forward for each batch, each at a step of its own."""
     model.zero_grad()
     loss = 0
     for step, inputs in enumerate(batches):
         vidattn.set_step(model, len(batches) - 1 - step, len(batches))
-        loss = loss + model(**inputs)[0].square().mean()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = loss + video(model, inputs).float().square().mean()
     loss.backward()
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
@@ -113,6 +144,64 @@ def test_checkpointing_when_compiled(how):
     else:
         model.compile(backend="aot_eager")
     torch.testing.assert_close(_gradients(model, [inputs, inputs]), expected, atol=1e-5, rtol=1e-4)
+
+
+def _flat(gradients):
+    return torch.cat([gradient.flatten() for gradient in gradients.values()])
+
+
+def _checkerboard(blocks):
+    numbers = torch.arange(blocks, device=DEVICE)
+    return ((numbers[:, None] + numbers) % 2 == 0)[None, None]
+
+
+class _Checkerboard(vidattn.Attention):
+    def forward(self, q, k, v, **_):
+        pattern = vidattn.BlockPattern.from_mask(_checkerboard(q.shape[1] // 16), block_size=16)
+        return vidattn.attention(q, k, v, pattern=pattern)
+
+
+def test_autocast_and_checkpointing_give_the_gradients_of_stock_under_the_same_mask(launches, monkeypatch):
+    """The error against fp32 may be twice that of stock under autocast."""
+    model, inputs = tiny_models.wan((4, 4, 6))
+
+    def gradients(autocast):
+        model.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            out = model(**inputs)[0]
+        out.float().square().mean().backward()
+        return _flat({name: parameter.grad for name, parameter in model.named_parameters() if ".attn1." in name})
+
+    dense = gradients(False)
+    mask = _checkerboard(6).repeat_interleave(16, 2).repeat_interleave(16, 3)
+    hooks = [
+        block.attn1.register_forward_pre_hook(lambda _, args: (*args[:2], mask, args[3])) for block in model.blocks
+    ]
+    exact = gradients(False)
+    allowed = 2 * (gradients(True) - exact).norm()
+    assert (dense - exact).norm() > 3 * allowed
+    for hook in hooks:
+        hook.remove()
+    monkeypatch.setitem(VARIANTS, "checkerboard", _Checkerboard)
+    vidattn.apply(model.train(), {"type": "checkerboard"})
+    model.enable_gradient_checkpointing()
+    assert (gradients(True) - exact).norm() <= allowed
+    assert launches.take() == {"forward": 4, "backward": 2}
+
+
+@pytest.mark.parametrize("name", ["wan_vace", "hunyuan_15"])
+def test_checkpointing_under_autocast_recomputes_the_same_blocks(name, launches):
+    """Three forwards on two grids come before the backward, and the last is dense."""
+    model, inputs = MODELS[name]()
+    batches = [inputs, MODELS[name]((3, 6, 4))[1], inputs]
+    vidattn.apply(model.train(), {"attention": SPARSE, "overrides": [{"steps": {"first": 1}, "attention": "dense"}]})
+    calls = 2 * (3 if name == "wan_vace" else 2)
+    expected = _flat(_gradients(model, batches, autocast=True))
+    assert launches.take() == {"forward": calls, "backward": calls}
+    model.enable_gradient_checkpointing()
+    # bf16 gradients that are summed in another order differ by their rounding.
+    assert (_flat(_gradients(model, batches, autocast=True)) - expected).norm() <= 2**-8 * expected.norm()
+    assert launches.take() == {"forward": 2 * calls, "backward": calls}
 
 
 def test_bsa_trains_as_stock_at_sparsity_0_and_remove_restores_checkpointing():

@@ -228,7 +228,7 @@ def test_hunyuan_15_builds_no_square_mask(config):
     with _Masks() as applied:
         run(model, inputs)
     assert stock.largest == 2 * length * length
-    assert applied.largest <= 2 * length  # The key mask.
+    assert applied.largest < stock.largest / 16  # The key mask, or the mask of blocks.
 
 
 def test_a_vace_control_block_obeys_the_rules_of_the_layer_that_it_feeds():

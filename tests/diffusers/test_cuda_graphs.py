@@ -1,0 +1,84 @@
+"""A replay of a CUDA graph runs the sparse kernel, and chooses its blocks from the new inputs."""
+
+import pytest
+import torch
+
+import vidattn
+from tests import tiny_models
+from tests.diffusers.probes import run
+
+pytestmark = pytest.mark.gpu
+
+WARMUP = {
+    "attention": {"type": "bsa", "sparsity": 0.75},
+    "overrides": [{"steps": {"first": 1}, "attention": "dense"}],
+}
+
+
+def _wan():
+    """With the released dtype and head size, on a grid that does not divide, and two sets of inputs."""
+    model, inputs = tiny_models.wan((5, 14, 18), attention_head_dim=128)
+    first = inputs | {name: inputs[name].bfloat16() for name in ("hidden_states", "encoder_hidden_states")}
+    second = first | dict(hidden_states=-first["hidden_states"].flip(2, 4), timestep=first["timestep"] / 2)
+    for block in model.blocks:  # So that attention, and which blocks it keeps, shows well above bf16's rounding.
+        block.attn1.to_out[0].weight.data *= 30
+    return model.bfloat16(), first, second
+
+
+def _distance(a, b):
+    return float((a.float() - b.float()).norm())
+
+
+def test_reduce_overhead(launches):
+    torch.compiler.reset()
+    model, first, second = _wan()
+    stock = run(model, second)
+    vidattn.apply(model, WARMUP)
+    vidattn.set_step(model, 1, 8)
+    eager = run(model, second)
+    launches.take()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+
+    def at(step, inputs):
+        vidattn.set_step(model, step, 8)
+        torch.compiler.cudagraph_mark_step_begin()
+        return run(compiled, inputs).clone()
+
+    # The first call of a graph runs without capture, so these are what its replays must give.
+    dense, sparse = at(0, second), at(1, second)
+    assert _distance(sparse, eager) < _distance(sparse, stock) / 2
+    assert _distance(dense, stock) < _distance(dense, eager) / 2
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for step in (0, 0, 2, 3):
+            at(step, first)
+        assert launches.take().get("captured") == 2
+        assert torch.equal(at(4, second), sparse)
+        assert torch.equal(at(0, second), dense)
+        assert torch.equal(at(7, second), sparse)
+    assert launches.take() == {}
+    torch.compiler.reset()
+
+
+def test_manual_capture(launches):
+    model, first, second = _wan()
+    stock = run(model, second)
+    vidattn.apply(model, WARMUP)
+    vidattn.set_step(model, 1, 8)
+    static = {name: value.clone() if torch.is_tensor(value) else value for name, value in first.items()}
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # This also compiles the kernels, which must come before the capture.
+        expected = [run(model, inputs) for inputs in (second, first)]
+    torch.cuda.synchronize()
+    assert launches.take() == {"forward": 4}
+    assert not torch.equal(expected[0], stock)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        out = run(model, static)
+    assert launches.take() == {"captured": 2}
+    for inputs, eager in zip((second, first), expected, strict=True):
+        for name in ("hidden_states", "timestep"):
+            static[name].copy_(inputs[name])
+        graph.replay()
+        assert torch.equal(out, eager)
+    assert launches.take() == {}
