@@ -1,0 +1,224 @@
+"""Kernel against kernel on the same blocks, in bf16: vidattn beside flash-attn-4 and fastvideo-kernel.
+
+python -m benchmarks.peers masks outputs/bunny.safetensors --masks outputs/masks.safetensors
+python -m benchmarks.peers time [--masks outputs/masks.safetensors] [--peer NAME]
+python -m benchmarks.peers compile [--size 128] [--peer NAME]
+
+masks    saves the blocks that bsa selects on a file from benchmarks.activations. It needs no GPU.
+time     keeps a random eighth of the blocks, and with --masks also those blocks, stretched to the largest shape.
+compile  only checks the results, on a short sequence, which fills the disk caches. Several can run at once.
+         flash-attn-4 has a disk cache only with FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED=1, which is set here.
+
+No time includes reordering or selection. vidattn's includes making its block lists from the mask. The peers are given
+theirs, though fastvideo-kernel transposes them in each backward call. TFLOP/s count the kept blocks alone: 4 x head
+size for each pair of tokens forward, and 2.5 times that backward.
+"""
+
+import argparse
+import importlib
+import importlib.metadata
+import math
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from benchmarks.timing import both_ways, hardware, random_inputs
+from vidattn import ops
+from vidattn.functional import attend_blocks
+from vidattn.grid import Grid
+from vidattn.order import run_order, token_order
+from vidattn.patterns import BlockPattern, Problem
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Shape = tuple[int, int, int]  # tokens, heads, head size
+Call = tuple[Attention, Sequence[Tensor]]
+
+SHAPES = [(32_768, 12, 128), (76_800, 40, 128), (18_432, 48, 64)]
+SHORT = 4096
+CHUNKS = {128: (4, 4, 8), 64: (4, 4, 4)}
+TOLERANCE = 0.02  # rounding to bf16 alone leaves two kernels about 0.004 apart
+
+
+def own(keep: Tensor, block: int, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    """The tokens keep their order, so the arranged k and v differ from the given ones only in their strides."""
+    order = run_order(q, block)
+    keys, values = (ops.arrange(x, order, None, block) for x in (k, v))
+    pattern, problem = BlockPattern(keep, block, block), Problem(q.shape[3] ** -0.5)
+    most_pairs = int(keep.sum((2, 3)).max())
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend_blocks(q, keys._replace(rows=k), values._replace(rows=v), pattern, order, problem, most_pairs)[0]
+
+    return attend, (q, keys.rows, values.rows)
+
+
+def block_lists(keep: Tensor) -> tuple[Tensor, Tensor]:
+    """How many blocks each row keeps, and the numbers of all blocks with the kept ones first, rising."""
+    keep = keep.contiguous()
+    return keep.sum(3, dtype=torch.int32), keep.byte().argsort(dim=3, descending=True, stable=True).int()
+
+
+def flash_attn_4(keep: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    from flash_attn.cute import flash_attn_func
+    from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
+
+    def whole_blocks(mask: Tensor) -> BlockSparseTensorsTorch:
+        """The first list, left empty, is for partly masked blocks. `block_size` makes it choose tiles that fit."""
+        counts, numbers = block_lists(mask)
+        return BlockSparseTensorsTorch(torch.zeros_like(counts), numbers, counts, numbers, block_size=(128, 128))
+
+    lists = {"block_sparse_tensors": whole_blocks(keep), "block_sparse_tensors_bwd": whole_blocks(keep.mT)}
+    return lambda *tensors: flash_attn_func(*tensors, **lists)[0], (q, k, v)
+
+
+def fastvideo_kernel(keep: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    from fastvideo_kernel import block_sparse_attn_from_indices
+
+    # If its CUDA extension does not load, it runs a Triton kernel without saying so.
+    importlib.import_module("fastvideo_kernel._C.fastvideo_kernel_ops")
+    counts, numbers = block_lists(keep)
+    lists = numbers[..., : int(counts.max())].contiguous(), counts, counts.new_full((keep.shape[3],), 64)
+
+    def attend(*tensors: Tensor) -> Tensor:
+        return block_sparse_attn_from_indices(*(x.transpose(1, 2) for x in tensors), *lists)[0].transpose(1, 2)
+
+    # With any other layout it would copy its inputs.
+    return attend, [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)]
+
+
+class Peer(NamedTuple):
+    block: int
+    prepare: Callable[[Tensor, Tensor, Tensor, Tensor], Call]
+
+
+PEERS = {"flash-attn-4": Peer(128, flash_attn_4), "fastvideo-kernel": Peer(64, fastvideo_kernel)}
+
+
+def save_masks(activations: Path, path: Path) -> None:
+    tensors, masks = load_file(activations), {}
+    grid = Grid(*tensors["q"].shape[:3])
+    q, k = (tensors[name].flatten(0, 2)[None].float() for name in "qk")
+    for block, chunk in CHUNKS.items():
+        order, blocks = token_order(q, grid, chunk)
+        queries, keys = (ops.pool(x, order, None, block) for x in (q, k))
+        keep = ops.select(queries.means, keys.means, keys.counts, blocks, blocks, max(1, blocks // 8), None)[0]
+        shares = keep.float().mean(1)
+        print(
+            f"blocks of {block}: each head's most wanted key block is kept by {shares.amax(1).mean():.0%} of the rows"
+            f" on average, and {(shares == 0).float().mean():.0%} of the key blocks by none"
+        )
+        masks[str(block)] = keep
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(masks, path)
+
+
+def random_mask(heads: int, blocks: int) -> Tensor:
+    torch.manual_seed(0)
+    return torch.rand(1, heads, blocks, blocks, device="cuda").argsort() < blocks // 8
+
+
+def stretched(keep: Tensor, heads: int, blocks: int) -> Tensor:
+    """Repeat the heads of `keep`, and each of its rows and columns in place. Neighbouring rows are then equal."""
+    source = torch.arange(blocks, device=keep.device) * keep.shape[1] // blocks
+    return keep[torch.arange(heads, device=keep.device) % len(keep)][:, source][:, :, source][None].contiguous()
+
+
+def cases(args: argparse.Namespace, block: int) -> Iterator[tuple[Shape, str, Tensor]]:
+    shapes = [shape for shape in SHAPES if args.size in (None, shape[2])]
+    for tokens, heads, size in shapes:
+        length = SHORT if args.part == "compile" else tokens
+        yield (length, heads, size), "random", random_mask(heads, length // block)
+    if args.masks is not None and args.part == "time":
+        tokens, heads, _ = largest = max(shapes)
+        yield largest, "real", stretched(load_file(args.masks)[str(block)].cuda(), heads, tokens // block)
+
+
+def results(call: Call, grad: Tensor) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in call[1]]
+    out = call[0](*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+
+def differences(call: Call, reference: Call) -> list[float]:
+    """The relative distance of the outputs, and of the gradients of q, k and v."""
+    grad = torch.randn_like(reference[1][0])
+    pairs = zip(results(call, grad), results(reference, grad), strict=True)
+    return [float((x.float() - y.float()).norm() / y.float().norm()) for x, y in pairs]
+
+
+def speeds(call: Call, operations: int) -> str:
+    forward, backward = both_ways(*call)
+    return (
+        f"{forward:.2f} | {operations / forward / 1e9:.0f} | {backward:.2f} | {2.5 * operations / backward / 1e9:.0f}"
+    )
+
+
+def run(name: str, args: argparse.Namespace) -> bool:
+    """Print the rows of one peer, and vidattn's at its block size. False if the peer failed or disagreed."""
+    block, prepare = PEERS[name]
+    try:
+        peer = f"{name} {importlib.metadata.version(name)}"
+    except importlib.metadata.PackageNotFoundError:
+        peer = None
+        print(f"{name} is not installed: vidattn runs alone on blocks of {block}", flush=True)
+    sound, timed = True, args.part == "time"
+    for shape, pattern, keep in cases(args, block):
+        setting = f"| {shape[0]:,}x{shape[1]}x{shape[2]} | {pattern}, {block}"
+        operations = 4 * shape[2] * block**2 * int(keep.sum())
+        ours = own(keep, block, *random_inputs(*shape))
+        if not timed:
+            results(ours, torch.ones_like(ours[1][0]))
+        print(f"{setting} | vidattn | {speeds(ours, operations) if timed else 'compiled'} | |", flush=True)
+        if peer is None:
+            continue
+        try:
+            theirs = prepare(keep, *ours[1])
+            errors = differences(theirs, ours)
+            agrees = all(math.isfinite(error) and error < TOLERANCE for error in errors)
+            check = " ".join(f"{error:.4f}" for error in errors) + ("" if agrees else " DISAGREES")
+            print(f"{setting} | {peer} | {speeds(theirs, operations) if timed else 'compiled'} | {check} |", flush=True)
+            sound &= agrees
+        except Exception as error:
+            traceback.print_exc(limit=-3)
+            print(f"{setting} | {peer} | failed with {type(error).__name__} |", flush=True)
+            sound = False
+    return sound
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["time", "compile", "masks"])
+    parser.add_argument("activations", type=Path, nargs="?")
+    parser.add_argument("--masks", type=Path)
+    parser.add_argument("--peer", choices=list(PEERS))
+    parser.add_argument("--size", type=int, choices=sorted({shape[2] for shape in SHAPES}), help="of a head")
+    args = parser.parse_intermixed_args()
+    if args.part == "masks":
+        if args.activations is None or args.masks is None:
+            parser.error("masks needs a file of activations, and --masks")
+        return save_masks(args.activations, args.masks)
+    if args.masks is not None and not args.masks.is_file():
+        parser.error(f"{args.masks} is not a file")
+    if not torch.cuda.is_available():
+        parser.error(f"{args.part} needs a GPU")
+    if args.peer is not None:
+        print(hardware())
+        print("| Shape | Blocks | Kernel | Forward, ms | TFLOP/s | Backward, ms | TFLOP/s | Error: out dq dk dv |")
+        sys.exit(0 if run(args.peer, args) else 1)
+    # Each peer has a process of its own, since a kernel that faults spoils the CUDA context.
+    command = [sys.executable, "-m", "benchmarks.peers", *sys.argv[1:], "--peer"]
+    if failed := [name for name in PEERS if subprocess.run([*command, name]).returncode]:
+        sys.exit(f"the comparison with {' and '.join(failed)} failed")
+
+
+if __name__ == "__main__":
+    main()
