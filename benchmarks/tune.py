@@ -70,7 +70,7 @@ def tune(pipe: DemoPipeline, output: Path) -> vidattn.Tuning:
 
     vidattn.tune(pipe, TUNING_PROMPT, num_inference_steps=1, progress=False)  # Compiles the kernels.
     before = seconds(pipe)[1]
-    tuning, tuning_seconds = seconds(vidattn.tune, pipe=pipe, output=output, progress=False)
+    tuning, tuning_seconds = seconds(vidattn.tune, pipe=pipe, budget=0.03, output=output, progress=False)
     after = seconds(pipe)[1]
     ratio = 2 * tuning_seconds / (before + after)
     print(f"dense: {before:.2f} s and {after:.2f} s; tuning: {tuning_seconds:.2f} s, {ratio:.2f} times as long")

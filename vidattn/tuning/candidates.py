@@ -9,7 +9,7 @@ from vidattn.config.errors import Place, show
 from vidattn.registry import build_at
 from vidattn.selection import Budget
 
-DEFAULT_BUDGET = 0.03
+DEFAULT_BUDGET = 0.01
 DEFAULTS: tuple[Mapping[str, Any], ...] = (
     *({"type": "cluster", "sparsity": sparsity} for sparsity in (0.5, 0.75, 0.875, 0.9375)),
     *({"type": "bsa", "sparsity": sparsity, "fill": "centroids"} for sparsity in (0.75, 0.875, 0.9375)),
