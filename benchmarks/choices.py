@@ -17,6 +17,7 @@ from torch import Tensor
 import vidattn
 from benchmarks.quality import DEVICE, head_errors, load
 from vidattn.clustering import clustered_attention, content_orders
+from vidattn.patterns import Problem
 from vidattn.selection import Budget
 from vidattn.variants import Dense
 
@@ -75,7 +76,10 @@ def reuse() -> None:
 
         def forward(self, q: Tensor, k: Tensor, v: Tensor, *, grid: vidattn.Grid, **options: Any) -> Tensor:
             self.orders.insert(0, content_orders(q, k, None, (grid, grid), 128))
-            dense, settings = super().forward(q, k, v), (Budget(0.875, None), (grid, grid), 128, True, None, 0.125)
+            dense, settings = (
+                super().forward(q, k, v),
+                (Budget(0.875, None), (grid, grid), 128, True, None, Problem(0.125)),
+            )
             for age in range(3 if len(self.orders) >= 3 else 0):
                 out = clustered_attention(q, k, v, self.orders[age], *settings)
                 found[age].append((out - dense).norm(dim=(1, 3)) / dense.norm(dim=(1, 3)))

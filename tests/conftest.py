@@ -88,3 +88,11 @@ def device(request, monkeypatch, poison):
 @pytest.fixture
 def kernel_device(monkeypatch):
     return _use("native", monkeypatch)
+
+
+@pytest.fixture
+def deterministic():
+    """Hopper's fastest backward pass sums dq in any order."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -31,11 +31,15 @@ LIMITS = {
     "sm_120": 101_376,
     "gfx942": 65_536,
 }
+WITHOUT_FP8 = ("sm_80", "sm_86", "gfx942")
 
 
 class AbsentGPU:
     def __init__(self, name):
-        self.name = name
+        self.name, self.utils = name, self
+
+    def get_device_properties(self, device):
+        return {"multiprocessor_count": 132}
 
     def get_current_target(self):
         return GPUTarget("cuda", int(self.name[3:]), 32) if "sm_" in self.name else GPUTarget("hip", self.name, 64)
@@ -51,6 +55,10 @@ def both_ways(function, size, dtype=torch.bfloat16, length=1000, spacing=1):
     leaves = [torch.zeros(1, length, heads, size * spacing, dtype=dtype, requires_grad=True) for heads in (2, 1, 1)]
     out = function(*(x[..., ::spacing] for x in leaves))
     out.backward(torch.empty_like(out))
+
+
+def forward_only(function, size):
+    function(*(torch.zeros(1, 1000, heads, size, dtype=torch.bfloat16) for heads in (2, 1, 1)))
 
 
 def bsa(**options):
@@ -114,6 +122,9 @@ CASES = {
     **{f"cluster-{size}-fp32": partial(both_ways, cluster(), size, torch.float32) for size in (64, 256)},
     "cluster-masked": partial(both_ways, partial(cluster(), key_mask=torch.ones(1, 1000, dtype=torch.bool)), 128),
     "cluster-lengths": partial(many_lengths, cluster()),
+    **{f"8bit-{size}": partial(forward_only, bsa(precision="8bit"), size) for size in (16, 64, 128, 256)},
+    "8bit-fill": partial(forward_only, bsa(precision="8bit", fill="centroids"), 128),
+    "8bit-chunk-64": partial(forward_only, bsa(precision="8bit", chunk=(4, 4, 4)), 128),
     "lengths": partial(many_lengths, bsa()),
 }
 
@@ -143,6 +154,8 @@ def main():
     too_large = []
     for target in args.targets:
         for case in args.cases:
+            if case.startswith("8bit") and target in WITHOUT_FP8:
+                continue
             for kernel in builds(target, case):
                 line = {"target": target, "case": case, "kernel": kernel.name, "shared": kernel.metadata.shared}
                 print(json.dumps(line), flush=True)

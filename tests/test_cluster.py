@@ -1,5 +1,6 @@
 """The cluster variant, on every back end."""
 
+import copy
 import math
 from functools import partial
 
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vidattn
-from tests import oracle
+from tests import oracle, tiny_models
 from tests.oracle import assert_matches, inputs, results
 from vidattn import Grid, clustering, dispatch, eager, ops, tree
 from vidattn.patterns import Groups
@@ -149,6 +150,38 @@ def test_selection_in_slabs(monkeypatch):
     expected = cluster(cdf_threshold=0.5)(*tensors)
     monkeypatch.setattr(ops, "SCORE_TABLE", 1)
     assert torch.equal(cluster(cdf_threshold=0.5)(*tensors), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_order_serves_so_many_calls(monkeypatch, compiled):
+    device, calls, compute = (
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        [],
+        clustering._content_orders,
+    )
+    monkeypatch.setattr(clustering, "_content_orders", lambda *args: calls.append(None) or compute(*args))
+    tensors, layer = inputs(device, 300), cluster(reuse=3)
+    twin = copy.deepcopy(layer)
+    torch.compiler.reset()
+    attend = torch.compile(lambda layer, *x: layer(*x), fullgraph=True, backend="aot_eager", disable=not compiled)
+    first = attend(layer, *tensors)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for each, count in [(layer, 1), (twin, 2), (layer, 2), (layer, 3)]:
+            assert torch.equal(attend(each, *tensors), first) and len(calls) == count
+    layer(*inputs(device, 200))
+    assert len(calls) == 4
+    with pytest.raises(ValueError, match="reuse is for inference"):
+        results(layer, tensors)
+
+
+def test_a_pipeline_reuses_no_order_from_its_last_video():
+    pipe, arguments = tiny_models.wan_pipeline()
+    arguments |= dict(height=128, width=192)
+    vidattn.apply(pipe, {"type": "cluster", "block": 64, "reuse": 5})
+    first = tiny_models.generate(pipe, arguments)
+    assert torch.equal(tiny_models.generate(pipe, arguments), first)
+    vidattn.apply(pipe, {"type": "cluster", "block": 64})
+    assert not torch.equal(tiny_models.generate(pipe, arguments), first)
 
 
 def fitted(q, k, v, sparse, rows, video):

@@ -208,7 +208,7 @@ def test_autocast(config):
 
 @each_config
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_fullgraph_at_several_sizes(config, dynamic):
+def test_fullgraph_at_several_sizes(deterministic, config, dynamic):
     torch.compiler.reset()
     layer = vidattn.build(config)
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")

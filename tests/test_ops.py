@@ -202,7 +202,7 @@ def test_more_heads_than_a_launch_grid_is_high(call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SPARSE)
-def test_results_repeat_bit_for_bit(name):
+def test_results_repeat_bit_for_bit(deterministic, name):
     layer = partial(DEFAULTS[name], grid=(13, 30, 45))
     tensors = inputs("cuda", 13 * 30 * 45 + 226, heads=8, size=128, dtype=torch.bfloat16)
     first = results(layer, tensors)

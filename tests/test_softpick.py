@@ -110,7 +110,7 @@ def test_drop_in_with_packed_sequences(device, given, meant):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_fullgraph_and_autocast(packed):
+def test_fullgraph_and_autocast(deterministic, packed):
     torch.compiler.reset()
     cu_seqlens = torch.tensor([0, 9, 40], device=ANYWHERE)
     call = partial(parallel_softpick_attn, cu_seqlens=cu_seqlens) if packed else softpick()

@@ -72,3 +72,8 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     dtype = torch.get_autocast_dtype(q.device.type)
     q, k, v = (x.to(dtype) if x.dtype in DTYPES else x for x in (q, k, v))
     return q, k, v
+
+
+def check_inference(setting: str, *tensors: Tensor) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        raise ValueError(f"{setting} is for inference and has no gradient: use torch.no_grad(), or leave it out")

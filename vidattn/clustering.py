@@ -4,16 +4,19 @@ Grouping by content is from Sparse VideoGen2 (Yang et al., 2025). Median splits 
 does not, so the tile kernels run it as they are.
 """
 
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vidattn import ops, tree
 from vidattn.dispatch import define
-from vidattn.functional import attend_blocks
+from vidattn.functional import arrange_keys, attend_blocks
 from vidattn.grid import Grid
-from vidattn.patterns import BlockPattern, Groups, Problem, Ribbon, blocks_in
+from vidattn.memo import Memo
+from vidattn.patterns import BlockPattern, Blocks, Groups, Problem, Ribbon, blocks_in
 from vidattn.selection import Budget
 
 COVARIANCE_SAMPLE = 2048
@@ -84,7 +87,18 @@ def _content_orders(
     return orders[0], orders[1]
 
 
-def _orders_result(q: Tensor, k: Tensor, key_mask: Tensor | None, block: int, *spans: int) -> tuple[Tensor, ...]:
+def _recalled_orders(
+    backend: ModuleType, q: Tensor, k: Tensor, key_mask: Tensor | None, handle: Tensor | None, *sizes: int
+) -> tuple[Tensor, Tensor]:
+    compute = partial(_content_orders, backend, q, k, key_mask, *sizes)
+    # A CUDA graph would replay one choice for ever, so it always orders afresh.
+    if handle is None or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return compute()
+    queries, keys = Memo.of(handle).recall((q.shape, k.shape, q.device, sizes), compute)
+    return queries.clone(), keys.clone()
+
+
+def _orders_result(q: Tensor, k: Tensor, mask: Any, handle: Any, block: int, *spans: int) -> tuple[Tensor, ...]:
     return tuple(
         x.new_empty((x.shape[0], x.shape[2], _runs(spans[i], spans[i + 1], x.shape[1], block).slots), dtype=torch.int32)
         for i, x in ((0, q), (2, k))
@@ -92,20 +106,19 @@ def _orders_result(q: Tensor, k: Tensor, key_mask: Tensor | None, block: int, *s
 
 
 _orders = define(
-    "content_orders(Tensor q, Tensor k, Tensor? key_mask, int block, SymInt query_start, SymInt queries,"
-    " SymInt key_start, SymInt keys) -> (Tensor, Tensor)",
-    _content_orders,
+    "content_orders(Tensor q, Tensor k, Tensor? key_mask, Tensor? handle, int block, SymInt query_start,"
+    " SymInt queries, SymInt key_start, SymInt keys) -> (Tensor, Tensor)",
+    _recalled_orders,
     _orders_result,
 )
 
 
 def content_orders(
-    q: Tensor, k: Tensor, key_mask: Tensor | None, grids: tuple[Grid, Grid], block: int
+    q: Tensor, k: Tensor, key_mask: Tensor | None, grids: tuple[Grid, Grid], block: int, memo: Memo | None = None
 ) -> tuple[Tensor, Tensor]:
     """An order for each head of q and of k, int32 [B, heads, slots]. The context follows the video, as it stands."""
-    return _orders(
-        q.detach(), k.detach(), key_mask, block, grids[0].start, grids[0].tokens, grids[1].start, grids[1].tokens
-    )
+    spans = grids[0].start, grids[0].tokens, grids[1].start, grids[1].tokens
+    return _orders(q.detach(), k.detach(), key_mask, None if memo is None else memo.handle, block, *spans)
 
 
 def _select_by_mass(
@@ -154,13 +167,13 @@ def clustered_attention(
     block: int,
     fill: bool,
     key_mask: Tensor | None,
-    scale: float,
+    problem: Problem,
 ) -> Tensor:
-    """The caller has checked every argument, and the scale is above 0."""
+    """`problem` gives the scale and the precision. The caller has checked every argument."""
     queries = ops.pool(q, orders[0], None, block, tree.LEAF)
-    keys, values = (ops.arrange(x, orders[1], key_mask, block, tree.LEAF, fill) for x in (k, v))
+    keys, values, problem = arrange_keys(k, v, orders[1], key_mask, Blocks(block, tree.LEAF, fill), problem)
     rows, columns = (blocks_in(grid.tokens, block) for grid in grids)
     groups = queries.means.to(q.dtype), queries.sizes, keys.means.to(q.dtype), keys.sizes
-    keep = select_by_mass(*groups, keys.counts, scale, rows, columns, budget.fewest(columns), budget.share)
+    keep = select_by_mass(*groups, keys.counts, problem.scale, rows, columns, budget.fewest(columns), budget.share)
     pattern, most_pairs = BlockPattern(keep, block, block), budget.most_pairs(keep, rows, columns)
-    return attend_blocks(q, keys, values, pattern, orders[0], Problem(scale), most_pairs, tree.LEAF if fill else 0)[0]
+    return attend_blocks(q, keys, values, pattern, orders[0], problem, most_pairs, tree.LEAF if fill else 0)[0]

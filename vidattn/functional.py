@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from vidattn import ops
 from vidattn.checks import autocast, check_device, check_inputs
 from vidattn.order import run_order
-from vidattn.patterns import CENTROIDS, Arranged, BlockPattern, Problem, blocks_in
+from vidattn.patterns import CENTROIDS, Arranged, BlockPattern, Blocks, Problem, blocks_in
 
 
 def scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
@@ -27,6 +27,19 @@ def nothing_to_attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     zero = q[:, :0].sum() + k[:, :0].sum() + v[:, :0].sum()
     lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -math.inf, dtype=torch.float32)
     return q.new_zeros((*q.shape[:3], v.shape[3])) + zero, lse
+
+
+def arrange_keys(
+    k: Tensor, v: Tensor, order: Tensor, key_mask: Tensor | None, blocks: Blocks, problem: Problem
+) -> tuple[Arranged, Arranged, Problem]:
+    """The keys, the values and the problem for `attend_blocks`. In 8 bits, the copy is left to the rounding."""
+    if not problem.eight_bit:
+        return ops.arrange(k, order, key_mask, *blocks), ops.arrange(v, order, key_mask, *blocks), problem
+    keys = ops.pool(k, order, key_mask, blocks.size, blocks.group)
+    if blocks.fill:
+        value_means = ops.pool(v, order, key_mask, blocks.size, blocks.group).means
+        problem = problem._replace(key_centroids=keys.means, value_centroids=value_means)
+    return keys._replace(rows=k), keys._replace(rows=v), problem._replace(rounding_order=order)
 
 
 def attend_blocks(
@@ -61,9 +74,7 @@ def block_problem(
 ) -> Problem:
     """What `attend_blocks` asks of the kernels. It needs the tables of the arranged keys, but not their rows."""
     keep = pattern.keep
-    blocks = Problem(
-        problem.scale,
-        problem.softpick_eps,
+    blocks = problem._replace(
         query_block=pattern.query_block,
         key_block=pattern.key_block,
         most_pairs=keep.shape[2] * keep.shape[3] if most_pairs is None else most_pairs,

@@ -96,7 +96,7 @@ select = define(
     lambda queries, keys, *_: keys.new_empty((*queries.shape[:3], keys.shape[2]), dtype=torch.bool),
 )
 
-_SCHEMA_TYPES = {float: "float", float | None: "float?", int: "SymInt", Tensor | None: "Tensor?"}
+_SCHEMA_TYPES = {float: "float", float | None: "float?", int: "SymInt", bool: "bool", Tensor | None: "Tensor?"}
 _PROBLEM = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Problem.__annotations__.items())
 _FIRST_TENSOR = Problem._fields.index("keep")
 

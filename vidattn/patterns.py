@@ -127,6 +127,9 @@ class Problem(NamedTuple):
 
     With `group_sizes`, the last key blocks hold one centroid for each `fill_group` slots of the others, and `keep`
     is whole and contiguous. A query sees the centroids of the blocks that it skips, with log(size) added to the logit.
+
+    `eight_bit` goes with `keep`, and has no backward pass. k and v are then not yet arranged: the pass that rounds
+    them reads them through `rounding_order`, and appends any centroids.
     """
 
     scale: float  # above 0
@@ -139,6 +142,8 @@ class Problem(NamedTuple):
     key_block: int = 0
     most_pairs: int = 0  # a bound on the True entries of one head of `keep`
     fill_group: int = 0
+    eight_bit: bool = False
+    deterministic: bool = False
     keep: Tensor | None = None  # bool [B or 1, H or 1, query blocks, key blocks]
     query_order: Tensor | None = None  # int32 [B or 1, H or 1, slots]: each slot's token, or -1
     key_valid: Tensor | None = None  # as in Arranged
@@ -149,6 +154,9 @@ class Problem(NamedTuple):
     dropout_seeds: Tensor | None = None  # int32 [B, H, Sq]
     chosen: Tensor | None = None  # int32 [B, Hk, Sq, top]: a set of blocks. Numbers out of range are ignored
     key_order: Tensor | None = None  # int32 [B, slots]: each slot's key, or -1
+    rounding_order: Tensor | None = None  # int32 [B or 1, Hk or 1, slots]
+    key_centroids: Tensor | None = None  # fp32 [B, Hk, groups, D]
+    value_centroids: Tensor | None = None
 
 
 def blocks_in(tokens: int, block: int) -> int:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from vidattn import ops
 from vidattn.checks import check_number
-from vidattn.functional import attend_blocks, nothing_to_attend, scaled
+from vidattn.functional import arrange_keys, attend_blocks, nothing_to_attend, scaled
 from vidattn.grid import Grid
 from vidattn.order import Chunk, token_order
-from vidattn.patterns import BlockPattern, Problem
+from vidattn.patterns import BlockPattern, Blocks, Problem
 
 UNSET: Any = object()
 Fill = Literal["centroids"] | None
@@ -82,6 +82,7 @@ def block_sparse_attention(
     scale: float | None = None,
     softpick_eps: float | None = None,
     fill: bool = False,
+    eight_bit: bool = False,
 ) -> Tensor:
     """`grids` and `chunks` are those of the queries and of the keys. The caller has checked every argument."""
     if q.numel() == 0 or k.numel() == 0:
@@ -89,11 +90,11 @@ def block_sparse_attention(
     query_block, key_block = math.prod(chunks[0]), math.prod(chunks[1])
     query_order, rows = token_order(q, grids[0], chunks[0])
     key_order, columns = token_order(k, grids[1], chunks[1])
-    keys, values = (ops.arrange(x, key_order, key_mask, key_block, fill=fill) for x in (k, v))
     query_means = ops.pool(q, query_order, None, query_block).means
+    q, scale = scaled(q, scale)
+    problem = Problem(scale, softpick_eps, eight_bit=eight_bit)
+    keys, values, problem = arrange_keys(k, v, key_order, key_mask, Blocks(key_block, key_block, fill), problem)
     keep = ops.select(query_means, keys.means, keys.counts, rows, columns, budget.fewest(columns), budget.share)
     most_pairs = budget.most_pairs(keep, rows, columns)
-    q, scale = scaled(q, scale)
     pattern = BlockPattern(keep, query_block, key_block)
-    problem = Problem(scale, softpick_eps)
     return attend_blocks(q, keys, values, pattern, query_order, problem, most_pairs, key_block if fill else 0)[0]

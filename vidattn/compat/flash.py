@@ -28,6 +28,7 @@ class _Options(NamedTuple):
     window_size: Sequence[int]
     softcap: float
     alibi_slopes: None
+    deterministic: bool
 
 
 def _either_order(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
@@ -81,6 +82,7 @@ def _pose(q: Tensor, options: _Options) -> tuple[Tensor, Problem]:
         left=options.window_size[0],
         right=0 if options.causal else options.window_size[1],
         dropout_p=float(options.dropout_p),
+        deterministic=bool(options.deterministic),
         dropout_seeds=seeds,
     )
 
@@ -166,10 +168,12 @@ def flash_attn_func(
             the probabilities [B, H, Sq, Sk], negative where dropped. A large `probs` is empty if there is no dropout.
         window_size: how many keys a query sees to the left and right of key i + Sk - Sq; -1 for all.
         softcap: above 0, logits become softcap * tanh(logits / softcap).
-        deterministic: changes nothing, as the backward pass always is.
+        deterministic: sum dq in a fixed order, which is slower on Hopper. On other GPUs it always is.
         alibi_slopes: must be None.
     """
-    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    options = _Options(
+        dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes, deterministic
+    )
     return _batched(q, k, v, options)
 
 
@@ -189,7 +193,9 @@ def flash_attn_kvpacked_func(
 ) -> _Result:
     """`flash_attn_func` with k and v stacked as [B, Sk, 2, Hk, D]."""
     k, v = _unstack("kv", kv, "[B, S, 2, H, D]", 2)
-    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    options = _Options(
+        dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes, deterministic
+    )
     return _batched(q, k, v, options)
 
 
@@ -208,7 +214,9 @@ def flash_attn_qkvpacked_func(
 ) -> _Result:
     """`flash_attn_func` with q, k and v stacked as [B, S, 3, H, D]."""
     q, k, v = _unstack("qkv", qkv, "[B, S, 3, H, D]", 3)
-    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    options = _Options(
+        dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes, deterministic
+    )
     return _batched(q, k, v, options)
 
 
@@ -236,7 +244,9 @@ def flash_attn_varlen_func(
     Sequence i is the rows from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Rows in no sequence give 0. `softmax_lse` is
     [H, total]. The longest lengths only size `probs`, which is [sequences, H, max_seqlen_q, max_seqlen_k].
     """
-    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    options = _Options(
+        dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes, deterministic
+    )
     return _packed(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
 
 
@@ -260,7 +270,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> _Result:
     """`flash_attn_varlen_func` with k and v stacked as [total, 2, Hk, D]."""
     k, v = _unstack("kv", kv, "[total, 2, H, D]", 2)
-    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    options = _Options(
+        dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes, deterministic
+    )
     return _packed(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
 
 
@@ -281,5 +293,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> _Result:
     """`flash_attn_varlen_func` with q, k and v stacked as [total, 3, H, D]."""
     q, k, v = _unstack("qkv", qkv, "[total, 3, H, D]", 3)
-    options = _Options(dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes)
+    options = _Options(
+        dropout_p, softmax_scale, causal, return_attn_probs, window_size, softcap, alibi_slopes, deterministic
+    )
     return _packed(q, k, v, (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen), options, suffixes=("", ""))

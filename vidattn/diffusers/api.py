@@ -60,6 +60,8 @@ def set_step(model: object, step: int | None, total: int | None = None) -> None:
         raise ValueError(f"{type(model).__name__} has no config applied. Call vidattn.apply first.")
     for installation in installations:
         installation.clock.explicit = explicit
+        if step == 0:
+            installation.forget()
 
 
 def _integer(name: str, value: object) -> int:

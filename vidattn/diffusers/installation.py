@@ -16,6 +16,7 @@ from vidattn.diffusers.quirks import Quirks
 from vidattn.diffusers.ranks import Ranks, context_parallel_config, ranks_of
 from vidattn.diffusers.steps import Clock, UnknownStep
 from vidattn.grid import as_grid
+from vidattn.memo import Memo
 
 _ATTRIBUTE = "_vidattn"
 
@@ -104,6 +105,8 @@ class Installation:
         key = FAMILIES[self.family].quirks.causal_frames
         causal_frames = 1 if key is None else model.config[key]
         step = self._step(inputs)
+        if self.clock.has_restarted():
+            self.forget()
         for rules, processor in zip(self.rules, self.wrappers, strict=True):
             for rule, variant in zip(rules, processor.variants, strict=True):
                 if rule.steps is None or (step is not None and step in rule.steps):
@@ -113,6 +116,13 @@ class Installation:
         function = getattr(model, "_gradient_checkpointing_func", None)
         if function and getattr(model, "gradient_checkpointing", False) and not isinstance(function, _Checkpoint):
             model._gradient_checkpointing_func = _Checkpoint(function, self.wrappers)
+
+    def forget(self) -> None:
+        """Drops what the variants keep from call to call, which belongs to the last video."""
+        for wrapper in self.wrappers:
+            for module in wrapper.variants.modules():
+                if isinstance(memo := getattr(module, "memo", None), Memo):
+                    memo.forget()
 
     def _ranks(self, model: nn.Module) -> Ranks | None:
         return ranks_of(model, self.family, (variant for wrapper in self.wrappers for variant in wrapper.variants))

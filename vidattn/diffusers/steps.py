@@ -19,6 +19,13 @@ class Clock:
         # Weak, so that `del pipe` frees the weights at once.
         self.pipeline = None if pipeline is None else weakref.ref(pipeline)
         self.explicit: Step | None = None
+        self.schedule: Any = None
+
+    def has_restarted(self) -> bool:
+        """Whether a generation began since the last look. Each one gives the scheduler new timesteps."""
+        schedule = getattr(getattr(self.pipeline and self.pipeline(), "scheduler", None), "timesteps", None)
+        restarted, self.schedule = schedule is not self.schedule, schedule
+        return restarted
 
     def read(self, timestep: Any) -> Step:
         if self.explicit is not None:
@@ -31,7 +38,7 @@ class Clock:
         return Step(_position(scheduler, timestep, order) // order, -(-len(scheduler.timesteps) // order))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"pipeline": None, "explicit": self.explicit}
+        return {"pipeline": None, "explicit": self.explicit, "schedule": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Clock":
         """A copied pipeline follows its own scheduler. A transformer copied alone follows none."""

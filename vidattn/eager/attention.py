@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vidattn.eager.blocks import put, slots_of, take
+from vidattn.eager.eight_bit import round_keys, round_queries, round_weights
 from vidattn.eager.slabs import Slab, slabs, survives
 from vidattn.patterns import Problem
 
@@ -79,6 +80,9 @@ def _dropout(slab: Slab, problem: Problem) -> Tensor:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
     queries = _to_slots(q.transpose(1, 2), problem)
+    if problem.eight_bit:
+        queries, (k, _) = round_queries(queries), round_keys(k, problem.key_centroids, problem, integer=True)
+        v, centre = round_keys(v, problem.value_centroids, problem, integer=False)
     keys, values = (_key_rows(x, problem) for x in (k, v))
     out = queries.new_zeros((*queries.shape[:3], v.shape[3]))
     lse = queries.new_full(
@@ -95,8 +99,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, 
             weights.clamp_(min=0)
         if problem.dropout_seeds is not None:
             weights *= _dropout(slab, problem)
+        if problem.eight_bit:
+            weights = round_weights(weights)
         _runs(out, slab).copy_(weights @ _read_keys(values, slab, q.shape[2]) / total.masked_fill(total == 0, 1))
         _runs(lse, slab).copy_(row_max + total.log())
+    if problem.eight_bit:
+        out += centre[:, :, None].repeat_interleave(q.shape[2] // k.shape[2], 1) * (lse > -math.inf)
     out, lse = (_to_tokens(x, problem, q.shape[1]) for x in (out, lse))
     return _like(out, q), lse[..., 0].clone(memory_format=torch.contiguous_format)
 

@@ -60,15 +60,20 @@ def _bands(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
             yield Slab(slice(first, last), slice(low, high), seen, key_start)
 
 
+def keys_per_slot(problem: Problem, slots: int) -> Tensor:
+    """[B, Hk, slots]: how many keys each arranged slot stands for."""
+    assert problem.key_valid is not None
+    if problem.group_sizes is None:
+        return problem.key_valid
+    counts = torch.cat([problem.key_valid, problem.group_sizes], 2)
+    return torch.nn.functional.pad(counts, (0, slots - counts.shape[2]))
+
+
 def _blocks(q: Tensor, k: Tensor, problem: Problem) -> Iterator[Slab]:
     assert problem.keep is not None and problem.key_valid is not None
     batch, _, heads, _ = q.shape
     keep, size = problem.keep.expand(batch, heads, -1, -1), problem.query_block
-    weights = problem.key_valid  # the keys that each slot stands for
-    if problem.group_sizes is not None:
-        weights = torch.cat([weights, problem.group_sizes], 2)
-        weights = torch.nn.functional.pad(weights, (0, k.shape[1] - weights.shape[2]))
-    weights = weights.repeat_interleave(heads // k.shape[2], 1)
+    weights = keys_per_slot(problem, k.shape[1]).repeat_interleave(heads // k.shape[2], 1)
     widths = [max(1, int(n)) for n in torch.stack([row.sum(2).max() for row in keep.unbind(2)]).tolist()]
     most_pairs = SCORES // (batch * heads * size * problem.key_block)
     first = 0

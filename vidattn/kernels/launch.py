@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import triton.language as tl
 from torch import Tensor
 
 from vidattn.kernels import settings
@@ -11,6 +12,9 @@ from vidattn.kernels.normalizer import Factors, factors_of
 from vidattn.kernels.settings import Switches, Tiles, padded, switches
 from vidattn.kernels.traversal import Sizes, Tables
 from vidattn.patterns import Problem, blocks_in
+from vidattn.quantization import arranged_length, span_of
+
+STATISTICS_ROW = tl.constexpr(128)
 
 
 class Launch(NamedTuple):
@@ -26,12 +30,16 @@ def use_descriptors(problem: Problem, *tensors: Tensor) -> bool:
 
 
 def query_slots(q: Tensor, problem: Problem) -> int:
-    """The length of a row of per-query statistics, which keeps the rows aligned."""
-    return blocks_in(q.shape[1], 16) * 16 if problem.query_order is None else problem.query_order.shape[2]
+    """The length of a row of per-query statistics, which holds a whole number of any kernel's steps."""
+    if problem.query_order is not None:
+        return problem.query_order.shape[2]
+    return blocks_in(q.shape[1], STATISTICS_ROW.value) * STATISTICS_ROW.value
 
 
 def portable_tiles(kind: settings.Pass, q: Tensor, v: Tensor, problem: Problem) -> Tiles:
     head_size = max(q.shape[3], v.shape[3])
+    if problem.eight_bit:
+        return Tiles(128 if head_size <= 128 else 64, 64, 4, 2)
     return settings.tiles_for(settings.current_family(), kind, head_size, q.element_size(), problem.keep is not None)
 
 
@@ -48,6 +56,8 @@ def prepare(
     """Programs own tiles of queries, or of keys if `over_keys`. One that `walks` needs lists."""
     batch, queries, heads, head_size = q.shape
     _, keys, key_heads, value_size = v.shape
+    if problem.eight_bit:
+        keys = arranged_length(problem)
     sparse, slots = problem.keep is not None, query_slots(q, problem)
     own_block, step_block = problem.query_block, problem.key_block
     if over_keys:
@@ -60,7 +70,12 @@ def prepare(
     left, right = (queries + keys if n < 0 else min(n, queries + keys) for n in (problem.left, problem.right))
     key_slots = 0 if problem.key_valid is None else problem.key_valid.shape[2]
     sizes = (count, heads, heads // key_heads, queries, slots, keys, key_slots, left, right, sequences)
-    headers, entries = block_lists(problem, batch, heads, over_keys) if sparse and walks else (None, None)
+    headers, entries = None, None
+    if sparse and walks:
+        # A key program also adds to dq in fp32.
+        streamed = slots * 4 * head_size if over_keys else keys * (head_size + value_size)
+        wave = settings.wave(streamed * (1 if problem.eight_bit else q.element_size()), own_block)
+        headers, entries = block_lists(problem, batch, heads, over_keys, wave)
     order_strides = [0, 0] if problem.query_order is None else broadcast_strides(problem.query_order)
     tables = Tables(
         headers=headers,
@@ -82,7 +97,7 @@ def prepare(
         own_block=own_block,
         step_block=step_block,
         head_size=head_size,
-        head_width=padded(head_size),
+        head_width=max(padded(head_size), 32 if problem.eight_bit else 0),
         value_size=value_size,
         value_width=padded(value_size),
         precision=settings.dot_precision(q.element_size()),
@@ -91,6 +106,7 @@ def prepare(
         grouped=over_keys and heads > key_heads,
         sparse=sparse,
         fill_group=problem.fill_group,
+        span=span_of(problem) if problem.eight_bit else 0,
         packed=sequences > 0,
         masked=problem.key_valid is not None,
         windowed=problem.left >= 0 or problem.right >= 0,

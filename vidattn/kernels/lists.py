@@ -25,6 +25,7 @@ class _Mask(NamedTuple):
     group: int
     rows: int
     columns: int
+    wave: int
 
 
 @triton.jit
@@ -67,25 +68,34 @@ def _list_kernel(
         wholes += tl.sum(whole)
     # Where a list lands depends on timing. What it holds does not.
     next_edge = tl.atomic_add(cursor, tl.cast(edges + wholes, tl.int64), sem="relaxed")
-    next_whole = next_edge + edges
-    tl.store(headers + 3 * program, next_edge)
+    edge_start, whole_start, wave = next_edge, next_edge + edges, reveal(mask.wave)
+    phase = (((key_row if over_keys else program // rows) + 1) * rows - 1 - row) % wave
+    # The places in two rings, each turned by the phase.
+    next_edge, next_whole = edges - phase * edges // wave, wholes - phase * wholes // wave
+    tl.store(headers + 3 * program, edge_start)
     tl.store(headers + 3 * program + 1, edges)
     tl.store(headers + 3 * program + 2, edges + wholes)
     for first in range(0, width, _SPAN):
         columns = first + tl.arange(0, _SPAN)
         edge, whole = _classify(kept_row, counts, columns, mask, full, over_keys)
         places = tl.where(edge > 0, next_edge + tl.cumsum(edge), next_whole + tl.cumsum(whole)) - 1
+        start, length = tl.where(edge > 0, edge_start, whole_start), tl.where(edge > 0, edges, wholes)
+        places = start + tl.where(places < length, places, places - length)
         tl.store(entries + places, columns, edge + whole > 0)
         next_edge += tl.sum(edge)
         next_whole += tl.sum(whole)
 
 
-def block_lists(problem: Problem, batch: int, heads: int, over_keys: bool) -> tuple[Tensor, Tensor]:
-    """For each query head and owning block, (offset, edges, length) of its list; and the lists, edges first."""
+def block_lists(problem: Problem, batch: int, heads: int, over_keys: bool, wave: int) -> tuple[Tensor, Tensor]:
+    """For each query head and owning block, (offset, edges, length) of its list; and the lists, edges first.
+
+    `wave` blocks run at one time, and start one by one. Each list starts where the running ones are by then in
+    theirs, and wraps round, so that all read the same part of the head while it is in the L2 cache. 1 turns none.
+    """
     assert problem.keep is not None and problem.key_counts is not None
     keep = problem.keep.mT if over_keys else problem.keep
     rows, columns = keep.shape[2:]
-    sizes = (*broadcast_strides(keep), heads, heads // problem.key_counts.shape[1], rows, columns)
+    sizes = (*broadcast_strides(keep), heads, heads // problem.key_counts.shape[1], rows, columns, wave)
     headers = keep.new_empty((batch, heads, rows, 3), dtype=torch.int64)
     entries = keep.new_empty(batch * heads * problem.most_pairs, dtype=torch.int32)
     _list_kernel[(batch * heads * rows,)](

@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from vidattn.patterns import DROPOUT_BITS, DROPOUT_FACTORS, Problem
+from vidattn.quantization import WEIGHT_BITS
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _SPREAD, _MIX_A, _MIX_B = (tl.constexpr(factor) for factor in DROPOUT_FACTORS)
+_WEIGHT_BITS = tl.constexpr(WEIGHT_BITS)
 _DROPOUT_SHIFT = tl.constexpr(32 - DROPOUT_BITS)
 
 
@@ -62,11 +64,21 @@ def first_max(zeros: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def advance(
-    scores: tl.tensor, row_max: tl.tensor, total: tl.tensor, factors: Factors, cfg: tl.constexpr
+    scores: tl.tensor,
+    row_max: tl.tensor,
+    total: tl.tensor,
+    factors: Factors,
+    cfg: tl.constexpr,
+    units: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:
-    """One online step: the tile's weights, the factor for what came before, and the new maximum and sum."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * factors.exponent)
-    weights = tl.exp2(scores * factors.exponent - new_max[:, None])
+    """One online step: the tile's weights, the factor for what came before, and the new maximum and sum.
+
+    `units` multiplies each row of scores, at no cost.
+    """
+    exponent = factors.exponent if units is None else factors.exponent * units
+    top = tl.max(scores, 1) * exponent
+    new_max = tl.maximum(row_max, top - _WEIGHT_BITS if cfg.span else top)
+    weights = tl.exp2(scores * (exponent if units is None else tl.expand_dims(exponent, 1)) - new_max[:, None])
     shrink = tl.exp2(row_max - new_max)
     if cfg.softpick:
         weights -= tl.exp2(-new_max)[:, None]
@@ -87,6 +99,24 @@ def finish(row_max: tl.tensor, total: tl.tensor, factors: Factors) -> tuple[tl.t
 
 
 @triton.jit
+def recover(scores: tl.tensor, log_sum: tl.tensor, factors: Factors, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The normalised weights, and the slope of each logit's term in the normalising sum."""
+    weights = tl.exp2(scores * factors.exponent - log_sum)
+    slopes = weights
+    if cfg.softpick:
+        slopes = tl.where(scores > 0.0, weights, tl.where(scores < 0.0, -weights, 0.0))
+        weights = tl.maximum(weights - tl.exp2(-log_sum), 0.0)
+    return weights, slopes
+
+
+@triton.jit
+def logit_grads(slopes: tl.tensor, weight_grads: tl.tensor, delta: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.softpick:
+        weight_grads = tl.where(slopes > 0.0, weight_grads, 0.0)
+    return slopes * (weight_grads - delta)
+
+
+@triton.jit
 def differentiate(
     scores: tl.tensor,
     weight_grads: tl.tensor,
@@ -96,12 +126,8 @@ def differentiate(
     cfg: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The normalised weights, and the gradient of the logits before any cap."""
-    weights = tl.exp2(scores * factors.exponent - log_sum)
-    if cfg.softpick:
-        grads = weights * tl.where(scores > 0.0, weight_grads - delta, tl.where(scores < 0.0, delta, 0.0))
-        weights = tl.maximum(weights - tl.exp2(-log_sum), 0.0)
-    else:
-        grads = weights * (weight_grads - delta)
+    weights, slopes = recover(scores, log_sum, factors, cfg)
+    grads = logit_grads(slopes, weight_grads, delta, cfg)
     if cfg.softcap:
         grads *= tl.maximum(1.0 - scores * scores, 0.0)
     return weights, grads

@@ -9,6 +9,8 @@ import triton.language as tl
 Family = Literal["hopper", "large", "small", "amd"]
 Pass = Literal["forward", "query_grads", "key_grads", "token_forward", "token_grads"]
 
+L2_BYTES = 35 * 10**6  # what stays in an H100's 50 MB when every multiprocessor reads it
+
 
 class Switches:
     """Named constants that travel through a kernel's helpers as one `tl.constexpr` argument."""
@@ -48,13 +50,28 @@ def current_family() -> Family:
     return "large" if target.arch in (80, 100, 103) else "small"
 
 
+def wave(head_bytes: int, block: int) -> int:
+    """The blocks that run at one time, if what they read of a head overflows the L2 cache, or else 1.
+
+    Only Hopper's are known: 128 rows on each multiprocessor.
+    """
+    if head_bytes <= L2_BYTES or current_family() != "hopper":
+        return 1
+    return _multiprocessors(triton.runtime.driver.active.get_current_device()) * 128 // block
+
+
+@functools.cache
+def _multiprocessors(device: int) -> int:
+    return triton.runtime.driver.active.utils.get_device_properties(device)["multiprocessor_count"]
+
+
 # By the bytes in a row of the padded head: up to 128, 256, 512 and 1024. Only Hopper's are tuned by measurement.
 _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
 _TILES: dict[Family, dict[Pass, list[Tiles]]] = {
     "hopper": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
-        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 8, 2), Tiles(16, 16, 4, 1)],
+        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
         "token_forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 16, 4, 1)],
         "token_grads": [Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), *_WIDE],
     },

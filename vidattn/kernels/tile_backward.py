@@ -1,16 +1,15 @@
 """The portable backward pass: one kernel for dq and one for dk and dv, so that no sum depends on timing."""
 
-from typing import Any, NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vidattn.kernels.launch import portable_tiles, prepare, query_slots, result_like, use_descriptors
+from vidattn.kernels.launch import portable_tiles, prepare, result_like, use_descriptors
 from vidattn.kernels.memory import Rows, load_rows, load_step, reveal, rows_of, store_rows, streamed
-from vidattn.kernels.normalizer import LOG2_E, Factors, cap, differentiate, hide, survives
-from vidattn.kernels.settings import Tiles
+from vidattn.kernels.normalizer import Factors, cap, differentiate, hide, survives
+from vidattn.kernels.settings import padded
+from vidattn.kernels.statistics import Statistics, query_statistics
 from vidattn.kernels.traversal import (
     Sizes,
     Tables,
@@ -27,49 +26,6 @@ from vidattn.kernels.traversal import (
 from vidattn.patterns import Problem
 
 
-class Statistics(NamedTuple):
-    """Two fp32 tensors [B, H, query slots]. The log-sum of a hole or an empty row is +inf, which zeroes its weights."""
-
-    log_sum: Any
-    delta: Any
-
-
-@triton.jit
-def _statistics_kernel(
-    q: Rows,
-    out: Rows,
-    out_grad: Rows,
-    lse: tl.tensor,
-    lse_grad: tl.tensor,
-    statistics: Statistics,
-    arranged_q: Rows,
-    arranged_grad: Rows,
-    sizes: Sizes,
-    tables: Tables,
-    factors: Factors,
-    cfg: tl.constexpr,
-) -> None:
-    """With blocks, it also copies q and the output's gradient into slot order, for the key kernel to stream."""
-    at = locate(sizes, tables, cfg)
-    rows, dims = at.first + tl.arange(0, cfg.own), tl.arange(0, cfg.value_width)
-    tokens, live = query_tokens(at, rows, tables, cfg)
-    inside = rows < at.queries
-    grad = load_rows(out_grad, at.batch, at.head, tokens, live, dims, cfg.value_size)
-    output = load_rows(out, at.batch, at.head, tokens, live, dims, cfg.value_size)
-    source = head_row(at, at.head, sizes) * reveal(sizes.queries) + tokens
-    target = head_row(at, at.head, sizes) * reveal(sizes.query_slots) + at.query_start + rows
-    log_sum = tl.load(lse + source, live, other=float("-inf"))
-    empty = log_sum == float("-inf")
-    delta = tl.sum(grad.to(tl.float32) * output.to(tl.float32), 1) - tl.load(lse_grad + source, live, other=0.0)
-    tl.store(statistics.log_sum + target, tl.where(empty, float("inf"), log_sum * LOG2_E), inside)
-    tl.store(statistics.delta + target, tl.where(empty, 0.0, delta), inside)
-    if cfg.sparse:
-        head_dims = tl.arange(0, cfg.head_width)
-        query = load_rows(q, at.batch, at.head, tokens, live, head_dims, cfg.head_size)
-        store_rows(arranged_q, at.batch, at.head, rows, inside, head_dims, cfg.head_size, query)
-        store_rows(arranged_grad, at.batch, at.head, rows, inside, dims, cfg.value_size, grad)
-
-
 @triton.jit
 def _query_grads_kernel(
     q: Rows,
@@ -84,7 +40,7 @@ def _query_grads_kernel(
     cfg: tl.constexpr,
 ) -> None:
     at = locate(sizes, tables, cfg)
-    key_head, key_end = at.head // reveal(sizes.group), at.key_start + at.keys
+    key_end = at.key_start + at.keys
     rows, dims = at.first + tl.arange(0, cfg.own), tl.arange(0, cfg.head_width)
     slots, inside = at.query_start + rows, rows < at.queries
     query = load_rows(q, at.batch, at.head, slots, inside, dims, cfg.head_size)
@@ -101,8 +57,8 @@ def _query_grads_kernel(
         for step in range(0 if edge else walk.edges, walk.edges if edge else walk.steps):
             first = step_start(walk, step, cfg)
             columns, start = first + tl.arange(0, cfg.step), at.key_start + first
-            key = load_step(k, at.batch, key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
-            value = load_step(v, at.batch, key_head, start, key_end, cfg.value_size, cfg.value_width, edge, cfg)
+            key = load_step(k, at.batch, at.key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
+            value = load_step(v, at.batch, at.key_head, start, key_end, cfg.value_size, cfg.value_width, edge, cfg)
             scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
             weight_grads = tl.dot(grad, value.T, input_precision=cfg.precision)
             if edge:
@@ -179,28 +135,20 @@ def _key_grads_kernel(
                 key_acc = tl.dot(score_grads.to(query.dtype), query, key_acc, input_precision=cfg.precision)
 
     # A masked key spoils only its own row, so the loop needs no mask for it.
-    valid = valid_keys(at, at.head, rows, sizes, tables, cfg)[:, None]
+    valid = valid_keys(at, rows, sizes, tables, cfg)[:, None]
     key_acc, value_acc = tl.where(valid, key_acc * factors.scale, 0.0), tl.where(valid, value_acc * factors.undrop, 0.0)
     store_rows(k_grad, at.batch, at.head, slots, inside, dims, cfg.head_size, key_acc)
     store_rows(v_grad, at.batch, at.head, slots, inside, value_dims, cfg.value_size, value_acc)
 
 
-def query_statistics(
-    q: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
-) -> tuple[Statistics, Tensor, Tensor]:
-    """The statistics, q and the output's gradient, all in slot order."""
-    batch, _, heads, _ = q.shape
-    slots = query_slots(q, problem)
-    statistics = Statistics(lse.new_empty((batch, heads, slots)), lse.new_empty((batch, heads, slots)))
-    if problem.keep is None:
-        arranged = [x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, out_grad)]
-    else:
-        arranged = [x.new_empty((batch, heads, slots, x.shape[3])).transpose(1, 2) for x in (q, out_grad)]
-    grid, _, arguments = prepare(q, v, problem, Tiles(32, 32, 4, 1), walks=False)
-    _statistics_kernel[grid](
-        *map(rows_of, (q, out, out_grad)), lse, lse_grad.contiguous(), statistics, *map(rows_of, arranged), *arguments
-    )
-    return statistics, arranged[0], arranged[1]
+def suits_fused_pass(q: Tensor, v: Tensor, slots: int, problem: Problem) -> bool:
+    """Hopper's single pass is faster than these two, but its dq does not repeat bit for bit."""
+    if problem.deterministic or torch.are_deterministic_algorithms_enabled():
+        return False
+    width = padded(q.shape[3])
+    blocks = problem.keep is None or min(problem.query_block, problem.key_block) >= 64
+    heads = width in (64, 128) and padded(v.shape[3]) == width
+    return blocks and heads and slots < 2**31 and problem.dropout_seeds is None and not problem.softcap
 
 
 def tile_backward(
@@ -209,6 +157,11 @@ def tile_backward(
     q_grad, k_grad, v_grad = (result_like(x, problem, x.shape[3]) for x in (q, k, v))
     statistics, queries, grads = query_statistics(q, v, out, lse, out_grad, lse_grad, problem)
     descriptors = use_descriptors(problem, queries, k, v, grads)
+    if descriptors and suits_fused_pass(q, v, statistics.delta.numel(), problem):
+        from vidattn.kernels.hopper.backward import hopper_backward
+
+        hopper_backward(queries, k, v, grads, statistics, [q_grad, k_grad, v_grad], problem)
+        return q_grad, k_grad, v_grad
 
     grid, tiles, arguments = prepare(
         q, v, problem, portable_tiles("query_grads", q, v, problem), descriptors=descriptors

@@ -7,6 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vidattn.kernels import settings
+from vidattn.kernels.eight_bit import (
+    Scales,
+    interleave,
+    load_values,
+    quantize,
+    quantize_queries,
+    span_scales,
+    value_centre,
+)
 from vidattn.kernels.launch import portable_tiles, prepare, result_like, use_descriptors
 from vidattn.kernels.memory import Rows, load_rows, load_step, reveal, rows_of, store_rows, streamed
 from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max, survives
@@ -21,17 +31,20 @@ def _forward_kernel(
     v: Rows,
     out: Rows,
     lse: tl.tensor,
+    scales: Scales,
     sizes: Sizes,
     tables: Tables,
     factors: Factors,
     cfg: tl.constexpr,
 ) -> None:
     at = locate(sizes, tables, cfg)
-    key_head, key_end = at.head // reveal(sizes.group), at.key_start + at.keys
+    key_end = at.key_start + at.keys
     rows = at.first + tl.arange(0, cfg.own)
     tokens, live = query_tokens(at, rows, tables, cfg)
     statistics = head_row(at, at.head, sizes) * reveal(sizes.queries) + tokens
     query = load_rows(q, at.batch, at.head, tokens, live, tl.arange(0, cfg.head_width), cfg.head_size)
+    if cfg.span:
+        query, query_scale = quantize_queries(query)
     if cfg.dropout:
         seeds = tl.load(tables.dropout_seeds + statistics, live, other=0)
 
@@ -43,18 +56,28 @@ def _forward_kernel(
         for step in range(0 if edge else walk.edges, walk.edges if edge else walk.steps):
             first = step_start(walk, step, cfg)
             columns, start = first + tl.arange(0, cfg.step), at.key_start + first
-            key = load_step(k, at.batch, key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
-            scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
+            key = load_step(k, at.batch, at.key_head, start, key_end, cfg.head_size, cfg.head_width, edge, cfg)
+            if cfg.span:
+                key_scale, value_scale = span_scales(scales, at, first, cfg)
+                scores = tl.dot(query, key.T, out_dtype=tl.int32).to(tl.float32) * (query_scale * key_scale)[:, None]
+            else:
+                scores = cap(tl.dot(query, key.T, input_precision=cfg.precision), factors, cfg)
             if edge:
                 scores = mask_edge(scores, at, rows, columns, sizes, tables, factors, cfg)
             weights, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
             if cfg.dropout:
                 weights = tl.where(survives(seeds[:, None], columns[None, :], factors), weights, 0.0)
-            value = load_step(v, at.batch, key_head, start, key_end, cfg.value_size, cfg.value_width, edge, cfg)
-            acc = tl.dot(weights.to(value.dtype), value, acc * shrink[:, None], input_precision=cfg.precision)
+            if cfg.span:
+                value = load_values(v, at.batch, at.key_head, first, cfg)
+                acc = acc * shrink[:, None] + tl.dot(interleave(weights).to(value.dtype), value) * value_scale
+            else:
+                value = load_step(v, at.batch, at.key_head, start, key_end, cfg.value_size, cfg.value_width, edge, cfg)
+                acc = tl.dot(weights.to(value.dtype), value, acc * shrink[:, None], input_precision=cfg.precision)
 
     inverse, log_sum = finish(row_max, total, factors)
     acc *= (inverse * factors.undrop)[:, None]
+    if cfg.span:
+        acc += tl.where((total > 0.0)[:, None], value_centre(scales, at, tl.arange(0, cfg.value_width), cfg), 0.0)
     store_rows(out, at.batch, at.head, tokens, live, tl.arange(0, cfg.value_width), cfg.value_size, acc)
     tl.store(lse + statistics, log_sum, live)
 
@@ -62,6 +85,8 @@ def _forward_kernel(
 def suits_hopper(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
     blocks = problem.keep is None or min(problem.query_block, problem.key_block) >= 64
     heads = 32 < q.shape[3] <= 128 and 32 < v.shape[3] <= 128
+    if problem.eight_bit:
+        return heads and q.element_size() == 2 and settings.current_family() == "hopper"
     return blocks and heads and problem.dropout_seeds is None and use_descriptors(problem, k, v)
 
 
@@ -70,15 +95,26 @@ def tile_forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Ten
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
     if problem.query_bounds is not None:
         lse.fill_(-math.inf)
+    keys, values, scales = quantize(k, v, problem) if problem.eight_bit else (k, v, None)
     if suits_hopper(q, k, v, problem):
+        from vidattn.kernels.hopper.eight_bit import hopper_eight_bit
         from vidattn.kernels.hopper.forward import hopper_forward
 
-        hopper_forward(q, k, v, out, lse, problem)
+        if scales is None:
+            hopper_forward(q, k, v, out, lse, problem)
+        else:
+            hopper_eight_bit(q, v, (keys, values, scales), out, lse, problem)
         return out, lse
-    descriptors = use_descriptors(problem, k, v)
+    descriptors = use_descriptors(problem, keys, values)
     grid, tiles, arguments = prepare(q, v, problem, portable_tiles("forward", q, v, problem), descriptors=descriptors)
-    keys, values = (streamed(x, tiles.step, descriptors) for x in (k, v))
     _forward_kernel[grid](
-        rows_of(q), keys, values, rows_of(out), lse, *arguments, num_warps=tiles.warps, num_stages=tiles.stages
+        rows_of(q),
+        *(streamed(x, tiles.step, descriptors) for x in (keys, values)),
+        rows_of(out),
+        lse,
+        scales,
+        *arguments,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
     )
     return out, lse

@@ -49,6 +49,8 @@ class Place(NamedTuple):
 
     batch: Any
     head: Any
+    key_head: Any
+    key_row: Any  # of the key head in a tensor [B, Hk, ...]
     first: Any
     query_start: Any
     queries: Any
@@ -92,7 +94,9 @@ def locate(sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> Place:
         queries = tl.load(tables.query_bounds + sequence + 1) - query_start
         keys = tl.load(tables.key_bounds + sequence + 1) - key_start
         tile = tl.where(tile < 0, tiles, tile)
-    return Place(row // heads, row % heads, tile * cfg.own, query_start, queries, key_start, keys)
+    group = 1 if cfg.over_keys else reveal(sizes.group)
+    key_head, key_row = row % heads // group, (row // group).to(tl.int64)
+    return Place(row // heads, row % heads, key_head, key_row, tile * cfg.own, query_start, queries, key_start, keys)
 
 
 @triton.jit
@@ -162,13 +166,12 @@ def step_start(walk: Walk, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def valid_keys(at: Place, key_head: tl.tensor, keys: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> Any:
+def valid_keys(at: Place, keys: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> Any:
     valid = keys < at.keys
     if cfg.masked:
-        row = at.batch.to(tl.int64) * (reveal(sizes.heads) // reveal(sizes.group)) + key_head
         # Centroids lie past the table, and count as valid here.
         slots = reveal(sizes.key_slots)
-        valid &= tl.load(tables.key_valid + row * slots + keys, keys < slots, other=1) != 0
+        valid &= tl.load(tables.key_valid + at.key_row * slots + keys, keys < slots, other=1) != 0
     return valid
 
 
@@ -186,16 +189,15 @@ def fill_bias(
     """What to add to these keys' scores, for the block of the slot `query`: log(size) / scale, or -inf to hide."""
     query_block: tl.constexpr = cfg.step_block if cfg.over_keys else cfg.own_block
     key_block: tl.constexpr = cfg.own_block if cfg.over_keys else cfg.step_block
-    key_head, groups = head // reveal(sizes.group), reveal(sizes.key_slots) // cfg.fill_group
+    groups = reveal(sizes.key_slots) // cfg.fill_group
     group = keys - reveal(sizes.key_slots)
     centroid = (group >= 0) & (group < groups)
-    row = head_row(at, head, sizes)
-    size = tl.load(tables.group_sizes + row // reveal(sizes.group) * groups + group, centroid, other=0)
-    row = row * (reveal(sizes.query_slots) // query_block) + query // query_block
+    size = tl.load(tables.group_sizes + at.key_row * groups + group, centroid, other=0)
+    row = head_row(at, head, sizes) * (reveal(sizes.query_slots) // query_block) + query // query_block
     kept = tl.load(
         tables.keep + row * (at.keys // key_block) + group // (key_block // cfg.fill_group), centroid, other=1
     )
-    seen = tl.where(group < 0, valid_keys(at, key_head, keys, sizes, tables, cfg), (size > 0) & (kept == 0))
+    seen = tl.where(group < 0, valid_keys(at, keys, sizes, tables, cfg), (size > 0) & (kept == 0))
     return tl.where(seen, tl.log(tl.maximum(size, 1).to(tl.float32)) / scale, float("-inf"))
 
 
@@ -208,7 +210,7 @@ def in_window(at: Place, queries: tl.tensor, keys: tl.tensor, sizes: Sizes) -> t
 @triton.jit
 def visible(at: Place, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> Any:
     """The mask of an edge, for a column of queries and a row of keys."""
-    seen = valid_keys(at, at.head // reveal(sizes.group), keys, sizes, tables, cfg)[None, :]
+    seen = valid_keys(at, keys, sizes, tables, cfg)[None, :]
     if cfg.windowed:
         seen &= in_window(at, queries[:, None], keys[None, :], sizes)
     return seen

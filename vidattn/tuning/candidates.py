@@ -10,9 +10,9 @@ from vidattn.registry import build_at
 from vidattn.selection import Budget
 
 DEFAULT_BUDGET = 0.01
-DEFAULTS: tuple[Mapping[str, Any], ...] = (
-    *({"type": "cluster", "sparsity": sparsity} for sparsity in (0.5, 0.75, 0.875, 0.9375)),
-    *({"type": "bsa", "sparsity": sparsity, "fill": "centroids"} for sparsity in (0.75, 0.875, 0.9375)),
+# Error falls faster than the kept share grows, so with coarser steps a mix loses to the uniform config between them.
+DEFAULTS: tuple[Mapping[str, Any], ...] = tuple(
+    {"type": "cluster", "sparsity": 1 - kept / 32} for kept in (16, 12, 8, 6, 4, 3, 2)
 )
 
 

@@ -1,11 +1,14 @@
 """3D block-sparse attention."""
 
+import math
+
 from torch import Tensor
 
 from vidattn.checks import autocast, check_inputs
 from vidattn.grid import GridLike, as_grids
 from vidattn.normalizers import Normalizer, softpick_eps
 from vidattn.order import as_chunk
+from vidattn.quantization import Precision, check_eight_bit, is_eight_bit
 from vidattn.registry import Attention, register
 from vidattn.selection import UNSET, Budget, Fill, block_sparse_attention, has_fill
 
@@ -21,6 +24,7 @@ class BlockSparse(Attention):
         key_chunk: the same for keys, where it differs.
         normalizer: softmax, or softpick. The choice of blocks is the same for both.
         fill: `centroids` lets each skipped block join the softmax as one key, its mean.
+        precision: `8bit` computes in int8 and fp8, for inference. None keeps the inputs' dtype.
     """
 
     def __init__(
@@ -31,12 +35,16 @@ class BlockSparse(Attention):
         key_chunk: tuple[int, int, int] | None = None,
         normalizer: Normalizer = "softmax",
         fill: Fill = None,
+        precision: Precision = None,
     ) -> None:
         super().__init__()
         self.budget = Budget.of(sparsity, cdf_threshold)
         self.chunks = as_chunk("chunk", chunk), as_chunk("key_chunk", chunk if key_chunk is None else key_chunk)
         if fill is not None and normalizer == "softpick":
             raise ValueError("fill does not apply to softpick, whose weights are not shares of one sum")
+        if precision is not None and normalizer == "softpick":
+            raise ValueError("precision 8bit does not apply to softpick, as it centres the keys")
+        self.eight_bit = is_eight_bit(precision, *map(math.prod, self.chunks))
         self.fill, self.softpick_eps = has_fill(fill), softpick_eps(normalizer)
 
     def forward(
@@ -52,9 +60,11 @@ class BlockSparse(Attention):
     ) -> Tensor:
         q, k, v = autocast(q, k, v)
         check_inputs(q, k, v, key_mask, scale)
+        if self.eight_bit:
+            check_eight_bit(q, k, v)
         grids = as_grids(grid, key_grid, q.shape[1], k.shape[1])
         return block_sparse_attention(
-            q, k, v, self.budget, grids, self.chunks, key_mask, scale, self.softpick_eps, self.fill
+            q, k, v, self.budget, grids, self.chunks, key_mask, scale, self.softpick_eps, self.fill, self.eight_bit
         )
 
     def extra_repr(self) -> str:

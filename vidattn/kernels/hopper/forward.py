@@ -33,14 +33,11 @@ TILES = Tiles(own=128, step=128, warps=4, stages=2)
 
 
 @gluon.jit
-def _load(
-    k: gl.tensor, v: gl.tensor, keys: Ring, values: Ring, at: Place, walk: Walk, sizes: Sizes, cfg: gl.constexpr
-) -> None:
-    key_head = at.head // reveal(sizes.group)
+def _load(k: gl.tensor, v: gl.tensor, keys: Ring, values: Ring, at: Place, walk: Walk, cfg: gl.constexpr) -> None:
     for step in range(walk.steps):
         first = step_start(walk, step, cfg)
-        fill(keys, step, k, at.batch, key_head, first)
-        fill(values, step, v, at.batch, key_head, first)
+        fill(keys, step, k, at.batch, at.key_head, first)
+        fill(values, step, v, at.batch, at.key_head, first)
 
 
 @gluon.jit
@@ -142,7 +139,7 @@ def _hopper_forward_kernel(
             [
                 (_attend, (q, out, lse, keys, values, at, walk, sizes, tables, factors, upper, cfg)),
                 (_attend, (q, out, lse, keys, values, at, walk, sizes, tables, factors, lower, cfg)),
-                (_load, (k, v, keys, values, at, walk, sizes, cfg)),
+                (_load, (k, v, keys, values, at, walk, cfg)),
             ],
             [4, 1],
             [240, 24],
@@ -151,7 +148,7 @@ def _hopper_forward_kernel(
         gl.warp_specialize(
             [
                 (_attend, (q, out, lse, keys, values, at, walk, sizes, tables, factors, upper, cfg)),
-                (_load, (k, v, keys, values, at, walk, sizes, cfg)),
+                (_load, (k, v, keys, values, at, walk, cfg)),
             ],
             [1],
             [24],
@@ -159,10 +156,12 @@ def _hopper_forward_kernel(
 
 
 def hopper_forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> None:
-    single = problem.query_block == 64
-    grid, tiles, arguments = prepare(q, v, problem, TILES._replace(step=64) if single else TILES, descriptors=True)
+    narrow = max(q.shape[3], v.shape[3]) <= 64
+    single = problem.query_block == 64 or (narrow and problem.keep is not None)
+    tiles = TILES._replace(own=64, step=128 if narrow else 64) if single else TILES
+    grid, tiles, arguments = prepare(q, v, problem, tiles, descriptors=True)
     keys, values = descriptor(k, tiles.step), descriptor(v, tiles.step)
-    # With one warpgroup, half of the registers and smaller steps let two programs share a multiprocessor.
+    # With one warpgroup and half the registers, two programs share a multiprocessor and hide each other's start.
     _hopper_forward_kernel[grid](
         rows_of(q), keys, values, rows_of(out), lse, *arguments, num_warps=4, maxnreg=128 if single else None
     )

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,6 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from vidattn.kernels.settings import padded
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # The second is its name in Triton 3.6.
 
 
 class Ring(NamedTuple):
@@ -19,39 +20,60 @@ class Ring(NamedTuple):
 
 
 def descriptor(x: Tensor, rows: int) -> TensorDescriptor:
-    """Tiles of one head of x, [B, S, H, D] in 16 bits. What lies past its tokens or its head size reads as zero."""
+    """Tiles of one head of x, [B, S, H, D]. What lies past its tokens or its head size reads as zero."""
     block = [1, 1, rows, padded(x.shape[3])]
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=torch.finfo(x.dtype).bits, rank=4)
+    layout = gl.NVMMASharedLayout(min(128, block[3] * x.element_size()), 8 * x.element_size(), rank=4)
     return TensorDescriptor.from_tensor(x.transpose(1, 2), block, layout)
+
+
+@gluon.constexpr_function
+def _stacked(stages: int, shape: list[int]) -> list[int]:
+    return [stages, *shape]
+
+
+@gluon.jit
+def allocate(source: gl.tensor, stages: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, _stacked(stages, source.block_shape), source.layout)
+
+
+@gluon.jit
+def make_barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(stages):
+        mbarrier.init(barriers.index(slot), count=arrivals)
+    return barriers
 
 
 @gluon.jit
 def make_ring(source: gl.tensor, stages: gl.constexpr, readers: gl.constexpr) -> Ring:
-    rows: gl.constexpr = source.block_shape[2]
-    width: gl.constexpr = source.block_shape[3]
-    tiles = gl.allocate_shared_memory(source.dtype, [stages, 1, 1, rows, width], source.layout)
-    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(stages):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(free.index(slot), count=readers)
-    return Ring(tiles, full, free)
+    return Ring(allocate(source, stages), make_barriers(stages, 1), make_barriers(stages, readers))
+
+
+@gluon.jit
+def claim(ring: Ring, step: gl.tensor, size: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Wait for the step's slot to be free, and return the barrier on which `size` bytes are to arrive."""
+    stages: gl.constexpr = ring.tiles.shape[0]
+    mbarrier.wait(ring.free.index(step % stages), ((step // stages) & 1) ^ 1)
+    mbarrier.expect(ring.full.index(step % stages), size)
+    return ring.full.index(step % stages)
 
 
 @gluon.jit
 def fill(ring: Ring, step: gl.tensor, source: gl.tensor, batch: gl.tensor, head: gl.tensor, first: gl.tensor) -> None:
-    stages: gl.constexpr = ring.tiles.shape[0]
-    slot = step % stages
-    mbarrier.wait(ring.free.index(slot), ((step // stages) & 1) ^ 1)
-    mbarrier.expect(ring.full.index(slot), source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [batch, head, first, 0], ring.full.index(slot), ring.tiles.index(slot))
+    full = claim(ring, step, source.block_type.nbytes)
+    tma.async_copy_global_to_shared(source, [batch, head, first, 0], full, ring.tiles.index(step % ring.tiles.shape[0]))
+
+
+@gluon.jit
+def tile_at(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    return tiles.index(slot).reshape([tiles.shape[3], tiles.shape[4]])
 
 
 @gluon.jit
 def acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
     stages: gl.constexpr = ring.tiles.shape[0]
     mbarrier.wait(ring.full.index(step % stages), (step // stages) & 1)
-    return ring.tiles.index(step % stages).reshape([ring.tiles.shape[3], ring.tiles.shape[4]])
+    return tile_at(ring.tiles, step % stages)
 
 
 @gluon.jit

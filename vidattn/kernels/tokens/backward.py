@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vidattn.kernels.launch import STATISTICS_ROW
 from vidattn.kernels.memory import Rows, load_rows, reveal, rows_of, store_rows
 from vidattn.kernels.normalizer import Factors, differentiate, factors_of, hide
 from vidattn.kernels.settings import padded
-from vidattn.kernels.tile_backward import Statistics, query_statistics
+from vidattn.kernels.statistics import Statistics, query_statistics
 from vidattn.kernels.tokens.forward import MERGE_ROWS
 from vidattn.kernels.tokens.pairs import (
     Pairs,
@@ -80,7 +81,7 @@ def _token_grads_kernel(
             heads = key_head * cfg.group + members
             query = load_rows(q, batch, heads[:, None], tokens, live, dims, cfg.head_size)
             grad = load_rows(out_grad, batch, heads[:, None], tokens, live, value_dims, cfg.value_size)
-            rows = (first_head + heads) * (tl.cdiv(reveal(part.queries), 16) * 16) + tokens
+            rows = (first_head + heads) * (tl.cdiv(reveal(part.queries), STATISTICS_ROW) * STATISTICS_ROW) + tokens
             log_sum = tl.load(statistics.log_sum + rows, live, other=float("inf"))
             delta = tl.load(statistics.delta + rows, live, other=0.0)
             scores = tl.dot(key, query.T, input_precision=cfg.precision)

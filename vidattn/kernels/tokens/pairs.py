@@ -165,6 +165,7 @@ def plan_for(kind: Pass, q: Tensor, v: Tensor, problem: Problem) -> Plan:
         causal=problem.right == 0,
         softpick=problem.softpick_eps is not None,
         softcap=False,
+        span=0,
     )
     even_units, even_tokens = (
         blocks_in(n, blocks_in(n, max(1, m))) for n, m in ((units, most // length), (length, most))

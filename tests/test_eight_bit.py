@@ -1,0 +1,95 @@
+"""precision: 8bit. Triton's interpreter has no right cast to fp8, so the kernels' results are checked on a GPU."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vidattn
+from tests import oracle
+from tests.oracle import bsa_allowed, chunk_labels, inputs
+from vidattn import Grid
+
+BACK_ENDS = ["eager", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "native"))]
+pytestmark = pytest.mark.parametrize("device", BACK_ENDS, indirect=True)
+
+# fp8 keeps 3 bits after the point, so a weight and a value are each off by 2.7% on average, and int8 logits by 1%.
+# On random values these errors do not cancel: they add up to 4%.
+BOUND = 0.05
+
+
+def eight_bit(**options):
+    return vidattn.build({"type": "bsa", "precision": "8bit", **options})
+
+
+def error(found, wanted):
+    return float((found.double() - wanted).norm() / wanted.double().norm())
+
+
+def check(tensors, grid, chunk=(4, 4, 8), key_chunk=None, key_mask=None, sparsity=0.5, fill=None):
+    q, k, _ = tensors
+    labels = chunk_labels(grid, chunk, q.shape[1]), chunk_labels(grid, key_chunk or chunk, k.shape[1])
+    reference = partial(oracle.filled_attention, groups=labels[1], key_mask=key_mask) if fill else oracle.attention
+    wanted = reference(*(x.double() for x in tensors), bsa_allowed(q, k, *labels, sparsity, key_mask=key_mask))
+    layer = eight_bit(chunk=chunk, key_chunk=key_chunk, sparsity=sparsity, fill=fill)
+    assert error(layer(*tensors, grid=grid, key_mask=key_mask), wanted) < BOUND
+
+
+@pytest.mark.parametrize("fill", [None, "centroids"])
+def test_context_a_mask_and_groups(device, fill):
+    key_mask = torch.rand(2, 900, generator=torch.Generator().manual_seed(4)) < 0.8
+    tensors = inputs(device, 900, batch=2, key_heads=1, size=128, dtype=torch.bfloat16)
+    check(tensors, Grid(7, 11, 11, start=9), key_mask=key_mask.to(device), fill=fill)
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size", "chunks"),
+    [(64, 64, [(4, 4, 4), (4, 4, 4)]), (96, 48, [(4, 4, 4), (4, 8, 8)]), (8, 256, [(4, 8, 8), (4, 4, 4)])],
+)
+def test_sizes(device, size, value_size, chunks):
+    check(inputs(device, 630, heads=1, size=size, value_size=value_size), (7, 9, 10), *chunks)
+
+
+@settings(max_examples=4)
+@given(st.tuples(st.integers(1, 9), st.integers(1, 9), st.integers(1, 9)))
+def test_any_grid(device, grid):
+    check(inputs(device, Grid(*grid).tokens, heads=1), grid)
+
+
+def test_offsets_and_scales_cost_no_precision(device):
+    q, k, v = inputs(device, 1024, heads=1)
+    v = v * 4.0 ** (torch.arange(1024, device=device) // 128 % 3).to(v)[:, None, None]
+    wanted = oracle.attention(q.double(), k.double(), v.double())
+    assert error(eight_bit(sparsity=0)(q, k + 16, v + 64) - 64, wanted) < 1.5 * BOUND  # fp16 rounds these too
+
+
+def test_long_rows_lose_no_bits(device):
+    """Weights of 1 and values that are equal within each block are exact in fp8, so only the sums can go wrong."""
+    q, k, v = inputs(device, 128, 65_536, heads=1)
+    v = torch.where(torch.arange(65_536, device=device) % 256 < 128, 1, -1).to(v)[None, :, None, None].expand_as(v)
+    k = (v / 8).contiguous()
+    q = torch.full_like(q, 8)
+    assert (eight_bit(sparsity=0)(q, k, v.contiguous()) - 1).abs().max() < 5e-3
+
+
+def test_masked_nan_and_rows_with_no_key(device):
+    q, k, v = inputs(device, 300, batch=2, heads=1)
+    key_mask = torch.stack([torch.arange(300) % 3 > 0, torch.zeros(300, dtype=torch.bool)]).to(device)
+    layer = partial(eight_bit(), key_mask=key_mask)
+    out = layer(q, *(x.masked_fill(~key_mask[..., None, None], torch.nan) for x in (k, v)))
+    assert torch.equal(out, layer(q, k, v)) and not out[1].any()
+
+
+def test_cluster(device):
+    tensors = inputs(device, 2500, heads=1, size=128, dtype=torch.bfloat16)
+    assert 0 < error(eight_bit(type="cluster")(*tensors), vidattn.build({"type": "cluster"})(*tensors)) < BOUND
+
+
+def test_refusals(device):
+    with pytest.raises(ValueError, match="for inference"):
+        eight_bit()(*(x.requires_grad_() for x in inputs(device, 10)))
+    for options, message in [({"chunk": (2, 4, 4)}, "at least 64"), ({"normalizer": "softpick"}, "does not apply")]:
+        with pytest.raises(vidattn.ConfigError, match=message):
+            eight_bit(**options)
