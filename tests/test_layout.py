@@ -9,13 +9,13 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A name covers the modules within it, unless they are listed themselves.
 LAYERS = [
-    ["checks", "grid", "normalizers", "packing", "patterns", "stopwatch", "tree"],
+    ["checks", "grid", "memo", "normalizers", "packing", "patterns", "quantization", "stopwatch", "table", "tree"],
     ["eager", "kernels"],
-    ["dispatch", "ops"],
+    ["dispatch", "ops", "recording"],
     ["functional", "order"],
     ["clustering", "correction", "fixed_patterns", "selection", "token_selection"],
     ["config", "registry"],
-    ["compat", "config.describe", "config.rules", "layers", "parallel", "variants"],
+    ["compat", "config.describe", "config.rules", "config.schema", "layers", "parallel", "variants"],
     ["diffusers"],
     ["bench", "tuning"],
     ["__init__"],

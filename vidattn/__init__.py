@@ -11,6 +11,7 @@ from vidattn.functional import attention
 from vidattn.grid import Grid
 from vidattn.layers import SelfAttention
 from vidattn.patterns import BlockPattern
+from vidattn.recording import Recording, record
 from vidattn.registry import Attention, build, register
 
 if TYPE_CHECKING:
@@ -24,12 +25,14 @@ __all__ = [
     "BlockPattern",
     "ConfigError",
     "Grid",
+    "Recording",
     "SelfAttention",
     "Tuning",
     "apply",
     "attention",
     "build",
     "parallel_attention",
+    "record",
     "register",
     "register_model",
     "remove",

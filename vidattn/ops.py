@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vidattn.dispatch import define
 from vidattn.patterns import Arranged, Blocks, Problem, Ribbon
+from vidattn.recording import noted_forward
 
 SCORE_TABLE = 2**23  # the block scores that exist at one time
 
@@ -133,7 +134,7 @@ def _attend_grads(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor 
 
 _attend = define(
     f"attend(Tensor q, Tensor k, Tensor v, {_PROBLEM}) -> (Tensor, Tensor)",
-    lambda backend, q, k, v, *fields: backend.forward(q, k, v, _problem(fields)),
+    lambda backend, q, k, v, *fields: noted_forward(backend, q, k, v, _problem(fields)),
     _attention_results,
     _save_attention,
     _attend_grads,

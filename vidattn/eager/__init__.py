@@ -12,9 +12,14 @@ __all__ = [
     "choose",
     "directions",
     "forward",
+    "kernel_name",
     "masses",
     "project",
     "restore",
     "ribbon",
     "split",
 ]
+
+
+def kernel_name(*_: object) -> str:
+    return "pytorch"

@@ -9,7 +9,7 @@ from vidattn.kernels.cluster.masses import masses
 from vidattn.kernels.cluster.split import split
 from vidattn.kernels.ribbon import ribbon
 from vidattn.kernels.tile_backward import tile_backward
-from vidattn.kernels.tile_forward import tile_forward
+from vidattn.kernels.tile_forward import suits_hopper, tile_forward
 from vidattn.kernels.tokens.backward import token_backward
 from vidattn.kernels.tokens.forward import token_forward
 from vidattn.kernels.tokens.select import best_blocks
@@ -22,6 +22,7 @@ __all__ = [
     "choose",
     "directions",
     "forward",
+    "kernel_name",
     "masses",
     "project",
     "restore",
@@ -38,3 +39,10 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
 ) -> tuple[Tensor, Tensor, Tensor]:
     return (tile_backward if problem.chosen is None else token_backward)(q, k, v, out, lse, out_grad, lse_grad, problem)
+
+
+def kernel_name(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str:
+    """The kernel that `forward` launches."""
+    if problem.chosen is not None:
+        return "per-token"
+    return ("hopper" if suits_hopper(q, k, v, problem) else "triton") + ("-8bit" if problem.eight_bit else "")

@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from vidattn.checks import autocast, check_inputs
 from vidattn.grid import GridLike, as_grid
+from vidattn.recording import noted_sdpa
 from vidattn.registry import Attention, register
 
 
@@ -38,4 +39,5 @@ class Dense(Attention):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         # The branch turns a symbolic comparison into the plain bool that SDPA needs under torch.compile.
         grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped).transpose(1, 2)
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
+        return noted_sdpa(out.transpose(1, 2))
