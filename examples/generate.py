@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import ranks
 import torch
-from arguments import positive_int
 from demo_pipeline import DEMO_MODEL, DemoPipeline, is_demo_folder
 from diffusers import DiffusionPipeline
 from video_output import psnr, write_mp4, write_strips
 
 import vidattn
-from vidattn.cli import add_generation_flags, one_line_errors
+from vidattn.cli import add_generation_flags, one_line_errors, positive_int
 from vidattn.config.rules import load as load_config
 from vidattn.diffusers import loading
 
@@ -110,7 +109,8 @@ def main(argv: list[str] | None = None) -> None:
         warm_up(pipe, call, args.config)
 
     name = Path(args.config).stem
-    video, seconds = generate(pipe, call, args.seed, name)
+    with vidattn.record() as calls:
+        video, seconds = generate(pipe, call, args.seed, name)
     videos = {f"{name}: {seconds:.2f} s": video}
     if args.compare:
         make_dense(pipe)
@@ -121,7 +121,7 @@ def main(argv: list[str] | None = None) -> None:
         }
     if not ranks.is_first():
         return
-    print(*videos, sep="\n")
+    print(calls, *videos, sep="\n")
 
     if args.output.suffix.lower() == ".png":
         write_strips(args.output, videos)

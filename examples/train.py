@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import torch
-from arguments import one_line_errors, positive_float, positive_int
+from arguments import positive_float
 from demo_pipeline import (
     DEFAULT_STEPS,
     DEMO_MODEL,
@@ -24,6 +24,7 @@ from tqdm import tqdm
 from video_output import write_strips
 
 import vidattn
+from vidattn.cli import one_line_errors, positive_int
 
 WARMUP_SHARE, DECAY_SHARE = 0.03, 0.7
 REPORT_EVERY = 50

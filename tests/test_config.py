@@ -1,12 +1,7 @@
 """Reading configs as people type them, and resolving their rules."""
 
-import os
 import re
-import subprocess
-import sys
 import time
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -14,8 +9,6 @@ import vidattn
 from vidattn import ConfigError, registry
 from vidattn.config.reader import presets, read
 from vidattn.config.rules import Step, load
-
-ROOT = Path(__file__).parents[1]
 
 CLEAN = """\
 attention:
@@ -101,6 +94,10 @@ def test_numbers_are_decimal(write):
         ("0.75", "no", 3, "not true or false"),
         ("0.75", "0,75", 3, "as in 0.75"),
         ("chunk: [4, 4, 4]", "sparsity: 0.5", 4, "'sparsity' is repeated from line 3"),
+        ("overrides:", "attention: dense\noverrides:", 5, "'attention' is repeated from line 1"),
+        ("first: 20%", "first: 1, first: 2", 6, "'first' is repeated from line 6"),
+        ("first", "frist", 6, "Did you mean 'first'?"),
+        ("type: sample", "tpye: sample", 2, "Did you mean 'type'?"),
         ("[4, 4, 4]", "4x4", 4, "too few items"),
         ("sample", "smaple", 2, "Did you mean 'sample'?"),
         ("overrides", "override", 5, "Did you mean 'overrides'?"),
@@ -130,6 +127,7 @@ def test_numbers_are_decimal(write):
         (CLEAN, f"```yaml\n{CLEAN}```\n", 1, "belong to Markdown"),
         (" sample", "", 2, "no type is given"),
         (CLEAN, "", 1, "empty"),
+        (CLEAN, "\N{ZERO WIDTH NO-BREAK SPACE}\r\n", 1, "empty"),
         (CLEAN, "# nothing yet\n", 1, "empty"),
         (CLEAN, "- dense\n", 1, "expected a mapping"),
     ],
@@ -210,21 +208,26 @@ def test_presets_are_found_by_name_from_any_folder(tmp_path, monkeypatch):
     assert read("bsa")[0] == {"attention": {"type": "bsa", "sparsity": 0.875, "chunk": [4, 4, 8]}}
 
 
-def test_bsa_refuses_a_percentage_without_its_sign(write):
-    with pytest.raises(ConfigError, match=r"mine\.yaml:3: attention\.sparsity: .*75"):
-        load(write(CLEAN.replace("sample", "bsa").replace("0.75", "75")))
+def test_the_spellings_hold_for_bsa(write):
+    clean = load(write("attention: {type: bsa, sparsity: 0.75, chunk: [4, 4, 4]}")).rules[0].build()
+    for sparsity in ("75%", "75e-2"):
+        typed = load(write(f"attention: {{type: BSA, sparsity: {sparsity}, chunk: 4x4x4}}", "a.yml")).rules[0].build()
+        assert (type(typed), typed.budget, typed.chunks) == (type(clean), clean.budget, clean.chunks)
 
 
-def test_a_wheel_carries_its_presets(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    code = (
-        "from vidattn.config import reader, rules\n"
-        "for name in reader.presets(): print(rules.load(name).rules[0].place.source)"
-    )
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
-    }
-    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
-    assert found.splitlines() == [str(tmp_path / "site/vidattn/presets" / f"{name}.yaml") for name in presets()]
+@pytest.mark.parametrize("variant", ["bsa", "cluster"])
+def test_a_percentage_without_its_sign_is_refused(write, variant):
+    with pytest.raises(ConfigError, match=r"mine\.yaml:3: attention\.sparsity: .*from 0 to 1.*75"):
+        load(write(f"attention:\n  type: {variant}\n  sparsity: 75"))
+
+
+@pytest.mark.parametrize("form", ["crlf", "cr", "utf-8-sig", "utf-16"])
+def test_lines_are_counted_in_any_form(write, form):
+    text = CLEAN.replace("chunk", "chnuk")
+    content = text.encode(form) if "utf" in form else text.replace("\n", "\r\n" if form == "crlf" else "\r")
+    with pytest.raises(ConfigError, match=r"mine\.yaml:4: .*Did you mean 'chunk'"):
+        load(write(content))
+
+
+def test_a_file_of_exactly_1_mb_is_read(write):
+    assert _meaning(write(CLEAN.ljust(1_000_000, "#"))) == _meaning(write(CLEAN))

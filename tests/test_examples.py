@@ -164,6 +164,7 @@ def test_compare_writes_both_videos_side_by_side(demo_folder, tmp_path, capsys):
     run(generate, "--model", demo_folder, "--compare", "--steps", 5, "--frames", 6, "--output", output)
     printed = capsys.readouterr().out
     assert figure("dense:", printed) > 0 and figure("bsa-warmup:", printed) > 0
+    assert "Blocks kept" in printed and "\nsdpa " in printed
     assert 10 < figure("PSNR", printed) < np.inf
     frames, _, width, _ = read_mp4(output).shape
     assert (frames, width) == (6, 2 * 384 + GAP)

@@ -18,8 +18,10 @@ from vidattn.config import describe
 from vidattn.config.arguments import percent
 from vidattn.config.reader import Source, presets
 from vidattn.config.rules import load
+from vidattn.config.schema import schema_text
 from vidattn.diffusers.families import FAMILIES
 from vidattn.registry import VARIANTS
+from vidattn.table import format_table
 from vidattn.tuning.candidates import DEFAULT_BUDGET, DENSE, as_candidates
 
 BENCH_CONFIGS: tuple[Source, ...] = ({"type": "bsa"}, {"type": "bsa", "fill": "centroids"}, {"type": "cluster"})
@@ -46,13 +48,19 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(130)
 
 
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
 def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that describe a generation, apart from --model and --prompt."""
     add = parser.add_argument
-    add("--height", type=_positive, help="in pixels (default: the pipeline's own, as for the next three)")
-    add("--width", type=_positive, help="in pixels")
-    add("--frames", type=_positive)
-    add("--steps", type=_positive, help="denoising steps")
+    add("--height", type=positive_int, help="in pixels (default: the pipeline's own, as for the next three)")
+    add("--width", type=positive_int, help="in pixels")
+    add("--frames", type=positive_int)
+    add("--steps", type=positive_int, help="denoising steps")
     add("--seed", type=_seed, default=0)
     add("--offload", action="store_true", help="keep each part of a large pipeline on the GPU only while it runs")
 
@@ -76,15 +84,17 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("check", _check).add_argument
     add("config", help="a preset's name or a YAML file")
-    add("--layers", type=_positive, help="with --steps, show what runs in a model with this many layers")
-    add("--steps", type=_positive, help="denoising steps")
+    add("--layers", type=positive_int, help="with --steps, show what runs in a model with this many layers")
+    add("--steps", type=positive_int, help="denoising steps")
+
+    command("schema", _schema)
 
     add = command("bench", _bench).add_argument
     add("configs", nargs="*", help="presets or YAML files (default: bsa, bsa with fill, and cluster)")
     add("--grid", type=_grid, help="in tokens, as FRAMESxHEIGHTxWIDTH (default: 21x30x52, or 8x16x16 on a CPU)")
-    add("--heads", type=_positive, default=12, help="(default: 12)")
-    add("--head-size", type=_positive, default=128, help="(default: 128)")
-    add("--batch", type=_positive, default=1, help="(default: 1)")
+    add("--heads", type=positive_int, default=12, help="(default: 12)")
+    add("--head-size", type=positive_int, default=128, help="(default: 128)")
+    add("--batch", type=positive_int, default=1, help="(default: 1)")
     add("--dtype", choices=list(DTYPES), help="(default: bf16, or fp32 on a CPU)")
     add("--backward", action="store_true", help="also time the backward pass")
 
@@ -99,12 +109,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", default="tuned.yaml", help="the picture goes beside it (default: %(default)s)")
     add_generation_flags(tune)
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
 
 
 def _seed(text: str) -> int:
@@ -125,14 +129,7 @@ def _grid(text: str) -> vidattn.Grid:
     sizes = re.split("[x\N{MULTIPLICATION SIGN},]", text.lower())
     if len(sizes) != 3:
         raise argparse.ArgumentTypeError(f"expected three sizes such as 21x30x52, not {text!r}")
-    return vidattn.Grid(*(_positive(size.strip()) for size in sizes))
-
-
-def _print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    table = list(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    return vidattn.Grid(*(positive_int(size.strip()) for size in sizes))
 
 
 def _variant_rows() -> Iterator[tuple[str, ...]]:
@@ -156,11 +153,11 @@ _LISTS: dict[str, Callable[[], Iterable[tuple[str, ...]]]] = {
 def _list(args: argparse.Namespace) -> None:
     """List the variants, the presets and the supported models."""
     if args.what:
-        _print_table(_LISTS[args.what]())
+        print(format_table(_LISTS[args.what]()))
         return
     for what, rows in _LISTS.items():
         print(f"{what.title()}:")
-        _print_table(rows(), indent="  ")
+        print(format_table(rows(), indent="  "))
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -169,9 +166,14 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--layers and --steps must be given together")
     config = load(args.config)
     rows = describe.rules(config) if args.layers is None else describe.schedule(config, args.steps, args.layers)
-    _print_table([("Steps", "Layers", "Attention"), *rows])
+    print(format_table([("Steps", "Layers", "Attention"), *rows]))
     if args.layers is None and len(config.rules) > 1:
         print("The last row that matches wins. --layers and --steps show the result for one model.")
+
+
+def _schema(args: argparse.Namespace) -> None:
+    """Print the JSON schema of configs, for an editor."""
+    print(schema_text(VARIANTS))
 
 
 def _variants_in(configs: Iterable[Source]) -> dict[str, Mapping[str, Any]]:
@@ -197,7 +199,7 @@ def _bench(args: argparse.Namespace) -> None:
     for name, own in zip(variants, times, strict=True):
         pairs = zip(own, times[0], strict=True)
         rows.append([*(cell for mine, dense in pairs for cell in (f"{1000 * mine:.3f}", f"{dense / mine:.2f}")), name])
-    _print_table(rows)
+    print(format_table(rows))
 
 
 def _tune(args: argparse.Namespace) -> None:

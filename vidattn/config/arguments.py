@@ -47,6 +47,11 @@ def defaults(cls: type) -> dict[str, Any]:
     return {name: key.default for name, key in _keys(cls)[0].items() if key.default is not inspect.Parameter.empty}
 
 
+def value_schemas(cls: type) -> dict[str, dict[str, Any]]:
+    """The JSON schema of each key of `cls`, as annotated."""
+    return {name: {} if key.adapter is None else key.adapter.json_schema() for name, key in _keys(cls)[0].items()}
+
+
 @cache
 def _keys(cls: type) -> tuple[dict[str, Key], bool]:
     """The named arguments, and whether any other is taken. `**kwargs` is followed into the base classes."""

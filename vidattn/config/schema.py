@@ -1,0 +1,141 @@
+"""The JSON schema of a config, for editors. Its keys, types and hints come from the variants' constructors."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from vidattn.config.arguments import defaults, value_schemas
+from vidattn.registry import Attention
+from vidattn.selection import UNSET
+
+Schema = dict[str, Any]
+
+_DECIMAL = r"(\d+\.?\d*|\.\d+)"
+_PERCENT = r"(100(\.0*)?|\d\d?(\.\d*)?|\.\d+)\s*%"
+_SIZES = "\\(?\\s*\\d+(\\s*[xX\N{MULTIPLICATION SIGN}*,]\\s*\\d+){%d}\\s*\\)?"
+
+
+def _text(pattern: str) -> Schema:
+    return {"type": "string", "pattern": rf"^\s*({pattern})\s*$"}
+
+
+def _any_case(words: Iterable[str]) -> Schema:
+    """JSON Schema has no flag for it."""
+    spelt = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c.replace(".", r"\.") for c in word) for word in words)
+    return _text("|".join(spelt))
+
+
+def _words(words: list[str]) -> list[Schema]:
+    """Editors complete from the `enum`."""
+    return [{"enum": words}, _any_case(words)]
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _mapping(properties: Mapping[str, Any], **more: Any) -> Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": False, **more}
+
+
+# Constructors check ranges in code, so their annotations lack these.
+_SHARE = [{"type": "number", "minimum": 0, "maximum": 1}, _text(rf"{_PERCENT}|0?\.\d+|[01](\.0*)?")]
+_NUMBERS = {"sparsity": _SHARE, "cdf_threshold": _SHARE}
+
+
+def _spellings(key: str, value: Schema) -> list[Schema]:
+    """The forms in which a config may give what pydantic describes as `value`."""
+    match value:
+        case {"anyOf": options}:
+            return [form for option in options for form in _spellings(key, option)]
+        case {"const": str(word)}:
+            return _words([word])
+        case {"enum": words, "type": "string"}:
+            return _words(words)
+        case {"type": "null"}:
+            return [value, _any_case(["none"])]
+        case {"type": "boolean"}:
+            return [value, _any_case(["true", "false", "yes", "no", "on", "off"])]
+        case {"type": "integer"}:
+            return [value, _text(r"[-+]?\d+")]
+        case {"type": "number"}:
+            return _NUMBERS.get(key, [value, _text(rf"[-+]?{_DECIMAL}([eE][-+]?\d+|\s*%)?")])
+        case {"prefixItems": items} if all(item == {"type": "integer"} for item in items):
+            sizes = {"items": {"type": "integer", "minimum": 1}, "minItems": len(items), "maxItems": len(items)}
+            return [{"type": "array", **sizes}, _text(_SIZES % (len(items) - 1))]
+    return [value]
+
+
+def _variant(cls: type[Attention]) -> Schema:
+    about, _, arguments = (inspect.getdoc(cls) or "").partition("\nArgs:")
+    hints = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {5,}.*)*)", arguments, re.MULTILINE))
+    usual, keys = defaults(cls), {}
+    for key, value in value_schemas(cls).items():
+        keys[key] = {"description": " ".join(hints.get(key, "").split()), "anyOf": _spellings(key, value)}
+        if usual.get(key, UNSET) is not UNSET:
+            keys[key]["default"] = usual[key]
+    required = [key for key in keys if key not in usual]
+    return _mapping({"type": {"description": " ".join(about.split())}, **keys}, required=["type", *required])
+
+
+def _steps() -> Schema:
+    hints = {
+        "first": "The first steps",
+        "last": "The last steps",
+        "from": "From this step on",
+        "to": "Up to this step, which is excluded",
+    }
+    forms = [{"type": "integer", "minimum": 0}, _SHARE[0], _text(_PERCENT)]
+    return _mapping(
+        {key: {"description": f"{hint}: a count, or a share.", "anyOf": forms} for key, hint in hints.items()},
+        minProperties=1,
+        dependencies={key: {"maxProperties": 1} for key in ("first", "last")},
+    )
+
+
+def _override() -> Schema:
+    layers = {
+        "description": "Counted from 0 in running order. -1 is the last.",
+        "type": ["integer", "array"],
+        "items": {"type": "integer"},
+        "minItems": 1,
+    }
+    return _mapping(
+        {"steps": _steps(), "layers": layers, "attention": _ref("attention")},
+        required=["attention"],
+        anyOf=[{"required": ["steps"]}, {"required": ["layers"]}],
+    )
+
+
+def schema_text(variants: Mapping[str, type[Attention]]) -> str:
+    """The schema for configs of these variants, in draft 7, which editors support best."""
+    names = sorted(variants)
+    cases = [
+        {"if": {"properties": {"type": _any_case([name])}, "required": ["type"]}, "then": _variant(variants[name])}
+        for name in names
+    ]
+    file = {
+        "version": {"enum": [1, "1"]},
+        "attention": _ref("attention"),
+        "overrides": {
+            "description": "The last one that matches a step and a layer replaces `attention` whole.",
+            "type": ["array", "null"],
+            "items": _override(),
+        },
+    }
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "$comment": "Written by `vidattn schema`.",
+        "title": "vidattn config",
+        "if": {"required": ["type"]},
+        "then": _ref("variant"),
+        "else": _mapping(file, required=["attention"]),
+        "definitions": {
+            "type": {"anyOf": _words(names)},
+            "attention": {"if": {"type": "string"}, "then": _ref("type"), "else": _ref("variant")},
+            "variant": {"type": "object", "properties": {"type": _ref("type")}, "required": ["type"], "allOf": cases},
+        },
+    }
+    return json.dumps(schema, indent=2)
