@@ -1,6 +1,6 @@
 """Whole calls of bsa at sparsity 0.875 in bf16, beside dense cuDNN and FlexAttention.
 
-python -m benchmarks.bsa [speed] [memory] [first-call]
+python -m benchmarks.bsa [speed] [deterministic] [memory] [first-call]
 """
 
 import math
@@ -19,7 +19,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 import vidattn
 from benchmarks.timing import compare, label, random_inputs, run_parts, scratch_bytes, sdpa
 
-SHAPES = [((21, 45, 80), 40, 128), ((21, 30, 52), 12, 128)]
+SHAPES = [((21, 45, 80), 40, 128), ((21, 30, 52), 12, 128), ((13, 30, 45), 48, 64)]
 LONG = ((75, 100, 100), 4, 128)
 LAYER = vidattn.build({"type": "bsa", "sparsity": 0.875})
 
@@ -35,6 +35,24 @@ def flex(tokens: int, heads: int) -> Callable[..., Tensor]:
     return lambda *tensors: compiled(*(x.transpose(1, 2) for x in tensors), block_mask=mask).transpose(1, 2)
 
 
+def settings(grid: tuple[int, ...]) -> dict[str, Callable[..., Tensor]]:
+    def variant(**config: object) -> Callable[..., Tensor]:
+        return partial(vidattn.build({"type": "bsa", **config}), grid=grid)
+
+    def forward_only(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return torch.no_grad()(layer)
+
+    return {
+        "bsa, chunk 4x4x4": variant(chunk=(4, 4, 4)),
+        "bsa, 8bit": forward_only(variant(precision="8bit")),
+        "bsa, fill": variant(fill="centroids"),
+        "cluster": variant(type="cluster"),
+        "cluster, correction": variant(type="cluster", correction=True),
+        "cluster, 8bit": forward_only(variant(type="cluster", precision="8bit")),
+        "cluster, order reused": forward_only(variant(type="cluster", reuse=10**6)),
+    }
+
+
 def speed() -> None:
     print("| Grid, heads x size | Attention | Forward, ms | x cuDNN | Backward, ms | x cuDNN |")
     # Timing one backward pass many times needs its saved tensors kept.
@@ -42,7 +60,23 @@ def speed() -> None:
     for grid, heads, size in SHAPES:
         tensors = random_inputs(math.prod(grid), heads, size)
         peers = {"cuDNN": sdpa, "FlexAttention": flex(math.prod(grid), heads), "bsa": partial(LAYER, grid=grid)}
-        compare(label(grid, heads, size), peers, tensors)
+        compare(label(grid, heads, size), peers | ({} if (grid, heads, size) != SHAPES[0] else settings(grid)), tensors)
+
+
+def deterministic() -> None:
+    grid, heads, size = SHAPES[0]
+    torch.utils.deterministic.fill_uninitialized_memory = False
+
+    def repeatable(*tensors: Tensor) -> Tensor:
+        torch.use_deterministic_algorithms(True)
+        return LAYER(*tensors, grid=grid)
+
+    compare(
+        label(grid, heads, size),
+        {"cuDNN": sdpa, "bsa, deterministic": repeatable},
+        random_inputs(math.prod(grid), heads, size),
+    )
+    torch.use_deterministic_algorithms(False)
 
 
 def memory() -> None:
@@ -72,4 +106,4 @@ def first_call() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"speed": speed, "memory": memory, "first-call": first_call})
+    run_parts(__doc__, {"speed": speed, "deterministic": deterministic, "memory": memory, "first-call": first_call})

@@ -1,6 +1,7 @@
 """How every benchmark times a call."""
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -35,10 +36,12 @@ def milliseconds(call: Callable[[], object], budget: float = 400) -> float:
 
 
 def both_ways(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> tuple[float, float]:
-    """Milliseconds for the forward call alone, and for the backward call alone."""
+    """Milliseconds for the forward call alone, and for the backward call alone: NaN if there is none."""
     leaves = [x.detach().requires_grad_() for x in tensors]
     forward = milliseconds(lambda: function(*leaves))
     out = function(*leaves)
+    if not out.requires_grad:
+        return forward, math.nan
     grad = torch.randn_like(out)
     return forward, milliseconds(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True))
 

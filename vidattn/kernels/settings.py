@@ -57,7 +57,11 @@ def wave(head_bytes: int, block: int) -> int:
     """
     if head_bytes <= L2_BYTES or current_family() != "hopper":
         return 1
-    return _multiprocessors(triton.runtime.driver.active.get_current_device()) * 128 // block
+    return multiprocessors() * 128 // block
+
+
+def multiprocessors() -> int:
+    return _multiprocessors(triton.runtime.driver.active.get_current_device())
 
 
 @functools.cache

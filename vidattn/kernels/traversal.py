@@ -78,10 +78,15 @@ def _find_sequence(bounds: tl.tensor, sequences: tl.tensor, tile: tl.tensor, cfg
 
 @triton.jit
 def locate(sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> Place:
+    return place_of(tl.program_id(0), sizes, tables, cfg)
+
+
+@triton.jit
+def place_of(task: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> Place:
     tiles, heads = reveal(sizes.tiles), reveal(sizes.heads)
     if cfg.over_keys:
         heads //= reveal(sizes.group)
-    tile, row = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    tile, row = task % tiles, task // tiles
     if cfg.sparse or not cfg.over_keys:
         # The longest walks start first: context blocks and causal queries both come last in the sequence.
         tile = tiles - 1 - tile

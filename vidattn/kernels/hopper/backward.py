@@ -136,8 +136,9 @@ def _differentiate(
                 query, grad = acquire(buffers.queries, done + step), tile_at(buffers.grads, slot)
                 scoring = warpgroup_mma(key, query.permute((1, 0)), no_scores, use_acc=False, is_async=True)
                 weighing = warpgroup_mma(value, grad.permute((1, 0)), no_scores, use_acc=False, is_async=True)
-                if done + step > 0:
-                    release(buffers.queries, done + step - 1)
+                # Past this barrier, both warpgroups are done with the last step's tiles and with `exchange`.
+                barrier()
+                release(buffers.queries, done + step + cfg.stages - 1, done + step > 0)
                 if edge and cfg.fill_group:
                     bias = fill_bias(at, head, first, rows, sizes, tables, factors.scale, cfg)
                 log_sum = buffers.log_sums.index(slot).load(by_query)
@@ -160,7 +161,6 @@ def _differentiate(
                     # A lone warpgroup has no registers for dq until these two are done.
                     key_sum = warpgroup_mma(score_grads, query, key_acc, is_async=True)
                 # Each warpgroup has the scores of its own keys, and needs those of all for its columns of dq.
-                barrier()
                 exchange.store(rounded)
                 fence_async_shared()
                 barrier()

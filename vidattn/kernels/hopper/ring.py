@@ -77,5 +77,29 @@ def acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def release(ring: Ring, step: gl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(step % ring.tiles.shape[0]))
+def release(ring: Ring, step: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.free.index(step % ring.tiles.shape[0]), pred=wanted)
+
+
+@gluon.jit
+def make_mailbox(readers: gl.constexpr) -> Ring:
+    """A ring of single numbers, from the loading warp to the warpgroups."""
+    numbers = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Ring(numbers, make_barriers(2, 1), make_barriers(2, readers))
+
+
+@gluon.jit
+def send(mailbox: Ring, count: gl.tensor, number: gl.tensor) -> None:
+    mbarrier.wait(mailbox.free.index(count % 2), ((count // 2) & 1) ^ 1)
+    mailbox.tiles.index(count % 2).store(number + gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    barrier()
+    mbarrier.arrive(mailbox.full.index(count % 2))
+
+
+@gluon.jit
+def receive(mailbox: Ring, count: gl.tensor) -> gl.tensor:
+    mbarrier.wait(mailbox.full.index(count % 2), (count // 2) & 1)
+    number = gl.max(mailbox.tiles.index(count % 2).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    barrier()
+    release(mailbox, count)
+    return number
