@@ -36,9 +36,9 @@ def milliseconds(call: Callable[[], object], budget: float = 400) -> float:
 
 
 def both_ways(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> tuple[float, float]:
-    """Milliseconds for the forward call alone, and for the backward call alone: NaN if there is none."""
+    """Milliseconds for a forward call, as in inference, and for the backward call alone: NaN if there is none."""
+    forward = milliseconds(lambda: function(*tensors))
     leaves = [x.detach().requires_grad_() for x in tensors]
-    forward = milliseconds(lambda: function(*leaves))
     out = function(*leaves)
     if not out.requires_grad:
         return forward, math.nan

@@ -8,13 +8,19 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
+import triton
+
+from tests import cross_compile
+from vidattn import kernels
+from vidattn.patterns import Problem
 
 # For each tile table, the cases that come nearest to the limit of shared memory.
 SAMPLE = {
     "sm_80": ["bsa-128"],
-    "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256"],
-    "sm_89": ["bsa-64"],
-    "sm_90": ["bsa-128", "bsa-256", "bsa-chunk-64", "dense-128", "softpick-causal-128"],
+    "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "topk-128"],
+    "sm_89": ["bsa-64", "8bit-128"],
+    "sm_90": ["bsa-128", "bsa-chunk-64", "8bit-fill", "softpick-causal-128"],
     "sm_100": ["bsa-128"],
     "sm_120": ["bsa-128"],
     "gfx942": ["bsa-128", "bsa-256"],
@@ -37,13 +43,27 @@ def compile_for(target, *cases):
 @pytest.mark.parametrize("target", SAMPLE)
 def test_compiles_within_shared_memory(target):
     builds = compile_for(target, *SAMPLE[target])
-    assert builds["_key_grads_kernel"] and builds["_query_grads_kernel"]
-    assert bool(builds["_hopper_forward_kernel"]) == (target == "sm_90")
+    hopper = (
+        builds["_hopper_forward_kernel"] and builds["_hopper_backward_kernel"] and builds["_hopper_eight_bit_kernel"]
+    )
+    portable = builds["_forward_kernel"] and builds["_key_grads_kernel"] and builds["_query_grads_kernel"]
+    assert (bool(hopper), bool(portable)) == (target == "sm_90", target != "sm_90")
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
-def test_a_new_length_compiles_nothing(target):
-    builds = compile_for(target, "lengths")
-    # These two serve queries and keys with a build each.
-    assert builds.pop("_arrange_kernel") == 2 and builds.pop("_list_kernel") == 2
-    assert set(builds.values()) == {1}
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [("sm_89", "lengths"), ("sm_90", "lengths"), ("sm_90", "cluster-lengths"), ("sm_90", "topk-lengths")],
+)
+def test_new_lengths_compile_next_to_nothing(target, case):
+    builds = compile_for(target, case)
+    assert 1 <= max(builds.values()) <= 2
+    if case == "lengths":
+        # These two serve queries and keys with a build each.
+        assert {name for name, count in builds.items() if count == 2} == {"_arrange_kernel", "_list_kernel"}
+
+
+@pytest.mark.parametrize("target", cross_compile.WITHOUT_FP8)
+def test_eight_bits_are_refused_without_fp8(monkeypatch, target):
+    monkeypatch.setattr(triton.runtime.driver, "_active", cross_compile.AbsentGPU(target))
+    with pytest.raises(ValueError, match="precision 8bit needs an NVIDIA GPU with fp8"):
+        kernels.forward(*torch.zeros(3, 1, 64, 1, 64), Problem(1.0, eight_bit=True))

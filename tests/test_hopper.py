@@ -58,3 +58,11 @@ def test_unequal_head_sizes(poison, dtype, size, value_size):
     pattern, allowed = random_pattern(1, 2, 300, 333, (128, 128))
     tensors = inputs("cuda", 300, 333, size=size, value_size=value_size, dtype=dtype)
     assert_matches(partial(vidattn.attention, pattern=pattern), partial(oracle.attention, allowed=allowed), tensors)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_more_tiles_than_multiprocessors(poison, size):
+    """Resident programs then take several, of any length, none included."""
+    pattern, allowed = random_pattern(1, 200, 390, 260, (128, 128))
+    tensors = inputs("cuda", 390, 260, heads=200, size=size, dtype=torch.bfloat16)
+    assert_matches(partial(vidattn.attention, pattern=pattern), partial(oracle.attention, allowed=allowed), tensors)

@@ -1,6 +1,5 @@
 """How a function becomes a torch.library op, and which back end runs it."""
 
-import contextlib
 import functools
 import importlib
 from collections.abc import Callable
@@ -26,12 +25,11 @@ def backend_for(device: torch.device) -> ModuleType:
 
 def run_on(device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
     """Triton launches on the current device, and autocast would reach the fp32 products inside an op."""
-    casting = torch.is_autocast_enabled(device.type)
-    with (
-        torch.cuda.device(device.index if device.type == "cuda" else -1),
-        torch.autocast(device.type, enabled=False) if casting else contextlib.nullcontext(),
-    ):
-        return function(backend_for(device), *arguments)
+    with torch.cuda._DeviceGuard(device.index if device.type == "cuda" else -1):
+        if not torch.is_autocast_enabled(device.type):
+            return function(backend_for(device), *arguments)
+        with torch.autocast(device.type, enabled=False):
+            return function(backend_for(device), *arguments)
 
 
 def define(

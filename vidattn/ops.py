@@ -83,9 +83,10 @@ def _select(
     batch, heads, query_blocks, size = query_means.shape
     key_heads, key_blocks = key_means.shape[1:3]
     keep = key_counts.new_ones((batch, heads, query_blocks, key_blocks), dtype=torch.bool)
+    keys = key_means.narrow(2, 0, columns).flatten(0, 1).mT
     for slab in score_slabs(keep, rows, columns, count):
-        scores = query_means[:, :, slab].reshape(batch, key_heads, -1, size) @ key_means[:, :, :columns].mT
-        scores = scores.view(batch, heads, -1, columns)
+        queries = query_means.narrow(2, slab.start, slab.stop - slab.start).reshape(batch * key_heads, -1, size)
+        scores = torch.bmm(queries, keys).view(batch, heads, -1, columns)
         backend.choose(scores, key_counts.contiguous(), keep[:, :, slab, :columns], count, share, size**-0.5)
     return keep
 

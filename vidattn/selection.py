@@ -89,7 +89,8 @@ def block_sparse_attention(
         return nothing_to_attend(q, k, v)[0]
     query_block, key_block = math.prod(chunks[0]), math.prod(chunks[1])
     query_order, rows = token_order(q, grids[0], chunks[0])
-    key_order, columns = token_order(k, grids[1], chunks[1])
+    alike = grids[0] == grids[1] and chunks[0] == chunks[1] and q.shape[1] == k.shape[1]
+    key_order, columns = (query_order, rows) if alike else token_order(k, grids[1], chunks[1])
     query_means = ops.pool(q, query_order, None, query_block).means
     q, scale = scaled(q, scale)
     problem = Problem(scale, softpick_eps, eight_bit=eight_bit)

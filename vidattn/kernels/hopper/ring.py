@@ -1,5 +1,6 @@
 """A ring of tiles in shared memory that the copy engine fills and the warpgroups drain."""
 
+import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,8 +23,12 @@ class Ring(NamedTuple):
 def descriptor(x: Tensor, rows: int) -> TensorDescriptor:
     """Tiles of one head of x, [B, S, H, D]. What lies past its tokens or its head size reads as zero."""
     block = [1, 1, rows, padded(x.shape[3])]
-    layout = gl.NVMMASharedLayout(min(128, block[3] * x.element_size()), 8 * x.element_size(), rank=4)
-    return TensorDescriptor.from_tensor(x.transpose(1, 2), block, layout)
+    return TensorDescriptor.from_tensor(x.transpose(1, 2), block, _layout(block[3], x.element_size()))
+
+
+@functools.cache
+def _layout(width: int, item_size: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, width * item_size), 8 * item_size, rank=4)
 
 
 @gluon.constexpr_function
