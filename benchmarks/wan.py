@@ -38,13 +38,18 @@ def compare_steps(name: str, model: WanTransformer3DModel, height: int, width: i
     print(f"{name}: stock {stock:.0f} ms, {config} {sparse:.0f} ms, {stock / sparse:.2f}x", flush=True)
 
 
-def generate(model: WanTransformer3DModel, config: str) -> None:
-    """Two guided steps and the decoding of 81 frames. The prompt is random embeddings."""
+def pipeline(model: WanTransformer3DModel) -> WanPipeline:
     with torch.device("cuda"):
         vae = AutoencoderKLWan().eval().bfloat16()
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
     pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=vae, scheduler=scheduler, transformer=model)
     pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def generate(model: WanTransformer3DModel, config: str) -> None:
+    """Two guided steps and the decoding of 81 frames. The prompt is random embeddings."""
+    pipe = pipeline(model)
     vidattn.apply(pipe, config)
     start = time.perf_counter()
     frames = pipe(
