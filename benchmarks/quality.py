@@ -1,11 +1,12 @@
 """Error against time, for every variant. docs/quality.md gives the method.
 
 python -m benchmarks.quality error FILE [--crop 21x15x13]   on q, k and v from benchmarks.activations or .capture
+python -m benchmarks.quality rounding FILE                  8 bits against bf16, on the same
 python -m benchmarks.quality time                           on a GPU, at Wan 14B's size for 720p
 python -m benchmarks.quality videos                         PSNR and SSIM of the demo model's videos
 python -m benchmarks.quality plot --column NAME FILE.png    one column of errors against the times
 
-The first three each write a column into the results file.
+All but the last write a column into the results file.
 """
 
 import argparse
@@ -73,6 +74,17 @@ def errors(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     return {f"{args.file.stem} {'x'.join(map(str, grid))}": column}
 
 
+def rounding(args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """The error of 8 bits against bf16. Both choose the same blocks."""
+    tensors, grid = load(args.file, args.crop)
+    tensors, column = [x.bfloat16() for x in tensors], {}
+    for name in ("bsa", "bsa, fill", "cluster"):
+        exact, rounded = (vidattn.build(BY_SHARE[name] | {"precision": p})(*tensors, grid=grid) for p in (None, "8bit"))
+        errors = (rounded - exact)[0].float().norm(dim=(0, 2)) / exact[0].float().norm(dim=(0, 2))
+        column |= {name: errors.mean().item(), f"{name}, worst head": errors.max().item()}
+    return {f"8 bits on {args.file.stem}": column}
+
+
 def times(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     tensors = random_inputs(math.prod(TIMED_GRID), TIMED_HEADS, TIMED_SIZE)
     layers = {name: partial(vidattn.build(c), grid=TIMED_GRID) for name, c in candidates(TIMED_GRID).items()}
@@ -126,19 +138,21 @@ def plot(columns: dict[str, Any], column: str, path: Path) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["error", "time", "videos", "plot"])
+    parser.add_argument("part", choices=["error", "rounding", "time", "videos", "plot"])
     parser.add_argument("file", type=Path, nargs="?")
     parser.add_argument("--crop", type=lambda text: tuple(map(int, text.split("x"))))
-    parser.add_argument("--count", type=int, default=12, help="of videos")
+    parser.add_argument("--count", type=int, default=24, help="of videos")
     parser.add_argument("--column", default="bunny 32x16x16")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_intermixed_args()
-    if args.part in ("error", "plot") and args.file is None:
+    if args.part in ("error", "rounding", "plot") and args.file is None:
         parser.error(f"{args.part} needs a file")
     columns = json.loads(args.results.read_text()) if args.results.exists() else {}
     if args.part == "plot":
         return plot(columns, args.column, args.file)
-    for title, column in {"error": errors, "time": times, "videos": videos}[args.part](args).items():
+    for title, column in {"error": errors, "rounding": rounding, "time": times, "videos": videos}[args.part](
+        args
+    ).items():
         columns[title] = {"hardware": hardware(), "values": {name: round(float(x), 4) for name, x in column.items()}}
         print(title, *(f"{name:32}{x:9.3f}" for name, x in column.items()), sep="\n")
     args.results.write_text(json.dumps(columns, indent=1) + "\n")

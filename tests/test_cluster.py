@@ -15,6 +15,8 @@ from tests.oracle import assert_matches, inputs, results
 from vidattn import Grid, clustering, dispatch, eager, ops, tree
 from vidattn.patterns import Groups
 
+ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def cluster(**options):
     return vidattn.build({"type": "cluster", "block": 64, **options})
@@ -100,6 +102,37 @@ def test_masked_nan_changes_nothing(device):
     assert all(map(torch.equal, results(layer, [q, *spoilt]), results(layer, [q, k, v])))
 
 
+@pytest.mark.parametrize("correction", [False, True])
+def test_padded_queries_do_not_spoil_the_others(correction):
+    q, k, v = inputs(ANYWHERE, 300, heads=1)
+    key_mask = torch.arange(300, device=ANYWHERE)[None] < 290
+    layer = partial(cluster(sparsity=0, correction=correction), key_mask=key_mask)
+    for padding in (1e4, torch.nan):
+        padded = q.masked_fill(~key_mask[..., None, None], padding)
+        assert torch.equal(layer(padded, k, v)[:, :290], layer(q, k, v)[:, :290])
+        orders = (clustering.content_orders(x, k, key_mask, (Grid(300, 1, 1),) * 2, 64) for x in (q, padded))
+        assert all(map(torch.equal, *orders))
+
+
+def test_the_correction_s_gradients_fit_fp16():
+    leaves = [x.requires_grad_() for x in inputs(ANYWHERE, 2048, heads=1, size=16)]
+    out = cluster(correction=True)(*leaves)
+    assert out.is_contiguous()
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out, leaves, torch.full_like(out, 40)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"reuse": 3}, {"correction": True}], ids=str)
+@torch.no_grad()
+def test_reduce_overhead(options):
+    torch.compiler.reset()
+    layer, tensors = cluster(sparsity=0, **options), inputs("cuda", 300)
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    for _ in range(5):
+        tensors = [x.roll(7, 1) for x in tensors]
+        torch.testing.assert_close(compiled(*tensors), vidattn.attention(*tensors), atol=5e-3, rtol=0)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 6e4])
 def test_wild_values_still_give_an_order(device, value):
     q, k, _ = inputs(device, 150, heads=1)
@@ -154,11 +187,7 @@ def test_selection_in_slabs(monkeypatch):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_order_serves_so_many_calls(monkeypatch, compiled):
-    device, calls, compute = (
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
-        [],
-        clustering._content_orders,
-    )
+    device, calls, compute = ANYWHERE, [], clustering._content_orders
     monkeypatch.setattr(clustering, "_content_orders", lambda *args: calls.append(None) or compute(*args))
     tensors, layer = inputs(device, 300), cluster(reuse=3)
     twin = copy.deepcopy(layer)

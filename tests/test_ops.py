@@ -21,6 +21,7 @@ SPARSE = {
 }
 CALLS = {"dense": vidattn.attention} | {name: partial(x, grid=Grid(4, 5, 7, start=3)) for name, x in SPARSE.items()}
 DEFAULTS = {"dense": vidattn.attention} | {name: vidattn.build({"type": name}) for name in SPARSE}
+EXTRAS = [vidattn.build({"type": "cluster", **more}) for more in ({"correction": True}, {"precision": "8bit"})]
 each_layer = pytest.mark.parametrize("layer", SPARSE.values(), ids=SPARSE)
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 each_default = pytest.mark.parametrize("call", DEFAULTS.values(), ids=DEFAULTS)
@@ -107,6 +108,11 @@ def test_fullgraph_at_several_lengths(layer, dynamic):
 
 
 @each_call
+def test_meta_tensors(call):
+    assert call(*inputs("meta", 150)).shape == (1, 150, 2, 64)
+
+
+@each_call
 def test_autocast(call):
     q, k, v = inputs(ANYWHERE, 150, dtype=torch.bfloat16)
     with torch.autocast(ANYWHERE, torch.bfloat16):
@@ -181,7 +187,7 @@ def test_no_host_sync(layer):
 
 
 @pytest.mark.gpu
-@each_call
+@pytest.mark.parametrize("call", [*CALLS.values(), *EXTRAS], ids=[*CALLS, "correction", "8bit"])
 def test_graph_replay_follows_new_inputs(call):
     tensors = inputs("cuda", 150)
     call(*tensors)

@@ -70,7 +70,9 @@ def _content_orders(
     """`spans` are the video's start and its number of tokens, among the queries and then among the keys."""
     paths = _runs(spans[0], spans[1], q.shape[1], block), _runs(spans[2], spans[3], k.shape[1], block)
     videos = [x.narrow(1, path.start, path.width) for x, path in zip((q, k), paths, strict=True)]
-    masks = None, None if key_mask is None else key_mask.narrow(1, *spans[2:])
+    mask = None if key_mask is None else key_mask.narrow(1, *spans[2:])
+    # In self-attention, a masked token's query is padding too, and must not sway the order of the others.
+    masks = mask if paths[0] == paths[1] else None, mask
     drawn = {n: _sample(backend, q.device, min(n, COVARIANCE_SAMPLE), n) for n in {spans[1], spans[3]}}
     moments = [_moments(x, mask, drawn[x.shape[1]], k.shape[2]) for x, mask in zip(videos, masks, strict=True)]
     maps = _feature_maps(backend, torch.stack([covariance for _, covariance in moments], 1))
@@ -88,28 +90,28 @@ def _content_orders(
 
 
 def _recalled_orders(
-    backend: ModuleType, q: Tensor, k: Tensor, key_mask: Tensor | None, handle: Tensor | None, *sizes: int
+    backend: ModuleType, q: Tensor, k: Tensor, key_mask: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
+    *sizes, handle = rest
     compute = partial(_content_orders, backend, q, k, key_mask, *sizes)
     # A CUDA graph would replay one choice for ever, so it always orders afresh.
-    if handle is None or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
         return compute()
-    queries, keys = Memo.of(handle).recall((q.shape, k.shape, q.device, sizes), compute)
+    queries, keys = Memo.of(handle).recall((q.shape, k.shape, q.device, *sizes), compute)
     return queries.clone(), keys.clone()
 
 
-def _orders_result(q: Tensor, k: Tensor, mask: Any, handle: Any, block: int, *spans: int) -> tuple[Tensor, ...]:
+def _orders_result(q: Tensor, k: Tensor, mask: Tensor | None, block: int, *spans: Any) -> tuple[Tensor, ...]:
     return tuple(
         x.new_empty((x.shape[0], x.shape[2], _runs(spans[i], spans[i + 1], x.shape[1], block).slots), dtype=torch.int32)
         for i, x in ((0, q), (2, k))
     )
 
 
-_orders = define(
-    "content_orders(Tensor q, Tensor k, Tensor? key_mask, Tensor? handle, int block, SymInt query_start,"
-    " SymInt queries, SymInt key_start, SymInt keys) -> (Tensor, Tensor)",
-    _recalled_orders,
-    _orders_result,
+_ARGUMENTS = "Tensor q, Tensor k, Tensor? mask, int block, SymInt start, SymInt queries, SymInt key_start, SymInt keys"
+_orders = define(f"content_orders({_ARGUMENTS}) -> (Tensor, Tensor)", _content_orders, _orders_result)
+_recalled = define(
+    f"recalled_orders({_ARGUMENTS}, Tensor handle) -> (Tensor, Tensor)", _recalled_orders, _orders_result, stateful=True
 )
 
 
@@ -118,7 +120,9 @@ def content_orders(
 ) -> tuple[Tensor, Tensor]:
     """An order for each head of q and of k, int32 [B, heads, slots]. The context follows the video, as it stands."""
     spans = grids[0].start, grids[0].tokens, grids[1].start, grids[1].tokens
-    return _orders(q.detach(), k.detach(), key_mask, None if memo is None else memo.handle, block, *spans)
+    if memo is None:
+        return _orders(q.detach(), k.detach(), key_mask, block, *spans)
+    return _recalled(q.detach(), k.detach(), key_mask, block, *spans, memo.handle)
 
 
 def _select_by_mass(

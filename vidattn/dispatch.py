@@ -38,17 +38,20 @@ def define(
     fake: Callable[..., Any],
     save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
     gradients: Callable[..., Any] | None = None,
+    stateful: bool = False,
 ) -> Callable[..., Any]:
     """An op that calls `function(backend, *arguments)`. Its first argument is a tensor or a device.
 
     torch.library.custom_op would do, but its wrappers take about as long as a whole call does on the GPU.
+    torch.compile keeps a `stateful` op out of its CUDA graphs.
     """
     name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * stateful])
     op = getattr(torch.ops.vidattn, name).default
 
     def run(*arguments: Any) -> Any:
-        return run_on(getattr(arguments[0], "device", arguments[0]), function, *arguments)
+        device = getattr(arguments[0], "device", arguments[0])
+        return fake(*arguments) if device.type == "meta" else run_on(device, function, *arguments)
 
     def below_autograd(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():

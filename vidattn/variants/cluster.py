@@ -74,7 +74,7 @@ class Cluster(Attention):
         orders = content_orders(q, k, key_mask, grids, self.block, self.memo)
         problem = Problem(scale, eight_bit=self.eight_bit)
         out = clustered_attention(q, k, v, orders, self.budget, grids, self.block, self.fill, key_mask, problem)
-        return corrected(out, q, k, v, grids[0], key_mask, scale) if self.correction else out
+        return corrected(out, q, k, v, grids, key_mask, scale) if self.correction else out
 
     def extra_repr(self) -> str:
         return f"{self.budget}, block={self.block}, fill={self.fill}, correction={self.correction}"
