@@ -15,11 +15,10 @@ test: .venv/test.installed
 	$(BIN)/pytest -n 2
 
 # The tests in a fresh environment, with Python and every dependency at the lowest version that pyproject.toml allows.
-# Without a GPU the kernels run in Triton's interpreter, which in 3.6 fails with NumPy 2.4.
 test-lowest:
 	$(LOWEST_PYTHON) -m venv --clear $(LOWEST)
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
-	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/versions.txt --editable ".[test]" "numpy<2.4"
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/versions.txt --editable ".[test]"
 	$(LOWEST)/bin/pytest -n 2 $(TESTS)
 
 compile: .venv/test.installed

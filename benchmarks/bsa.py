@@ -1,6 +1,6 @@
 """Whole calls of bsa at sparsity 0.875 in bf16, beside dense cuDNN and FlexAttention.
 
-python -m benchmarks.bsa [speed] [deterministic] [memory] [first-call]
+python -m benchmarks.bsa [speed] [memory] [first-call]
 """
 
 import math
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -42,6 +43,12 @@ def settings(grid: tuple[int, ...]) -> dict[str, Callable[..., Tensor]]:
     def forward_only(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return torch.no_grad()(layer)
 
+    def repeatable(*tensors: Tensor) -> Tensor:
+        """The mode stays on for the backward pass, so this is timed last."""
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        return LAYER(*tensors, grid=grid)
+
     return {
         "bsa, chunk 4x4x4": variant(chunk=(4, 4, 4)),
         "bsa, 8bit": forward_only(variant(precision="8bit")),
@@ -50,6 +57,7 @@ def settings(grid: tuple[int, ...]) -> dict[str, Callable[..., Tensor]]:
         "cluster, correction": variant(type="cluster", correction=True),
         "cluster, 8bit": forward_only(variant(type="cluster", precision="8bit")),
         "cluster, order reused": forward_only(variant(type="cluster", reuse=10**6)),
+        "bsa, deterministic": repeatable,
     }
 
 
@@ -60,23 +68,10 @@ def speed() -> None:
     for grid, heads, size in SHAPES:
         tensors = random_inputs(math.prod(grid), heads, size)
         peers = {"cuDNN": sdpa, "FlexAttention": flex(math.prod(grid), heads), "bsa": partial(LAYER, grid=grid)}
-        compare(label(grid, heads, size), peers | ({} if (grid, heads, size) != SHAPES[0] else settings(grid)), tensors)
-
-
-def deterministic() -> None:
-    grid, heads, size = SHAPES[0]
-    torch.utils.deterministic.fill_uninitialized_memory = False
-
-    def repeatable(*tensors: Tensor) -> Tensor:
-        torch.use_deterministic_algorithms(True)
-        return LAYER(*tensors, grid=grid)
-
-    compare(
-        label(grid, heads, size),
-        {"cuDNN": sdpa, "bsa, deterministic": repeatable},
-        random_inputs(math.prod(grid), heads, size),
-    )
-    torch.use_deterministic_algorithms(False)
+        if (grid, heads, size) == SHAPES[0]:
+            peers |= settings(grid)
+        compare(label(grid, heads, size), peers, tensors)
+        torch.use_deterministic_algorithms(False)
 
 
 def memory() -> None:
@@ -106,4 +101,4 @@ def first_call() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"speed": speed, "deterministic": deterministic, "memory": memory, "first-call": first_call})
+    run_parts(__doc__, {"speed": speed, "memory": memory, "first-call": first_call})

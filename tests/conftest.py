@@ -42,7 +42,10 @@ def _hasten_interpreter():
     def patch_once(function):
         if function.__module__ not in patched:
             patched.add(function.__module__)
-            return patch(function)
+            scope = patch(function)
+            # Triton 3.6 converts a loop's bound in a way that NumPy 2.4 refuses.
+            scope.set_attr(interpreter.tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+            return scope
 
     def fresh_launch(*args, **kwargs):
         patched.clear()

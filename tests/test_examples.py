@@ -131,7 +131,7 @@ def test_training_writes_a_flat_folder(demo_folder):
 def test_fine_tuning_lowers_the_held_out_loss_under_each_config(demo_folder, tmp_path, capsys):
     before = {}
     for config in ("dense", "bsa", "bsa-warmup"):
-        run(train, "--init", demo_folder, "--config", config, *SHORT_RUN, "--steps", 8, "--output", tmp_path)
+        run(train, "--init", demo_folder, "--config", config, *SHORT_RUN, "--steps", 32, "--output", tmp_path)
         printed = capsys.readouterr().out
         before[config] = figure("held-out loss before:", printed)
         assert figure("held-out loss:", printed) < before[config]
@@ -232,7 +232,7 @@ def test_train_refuses_bad_arguments(tmp_path, argv, message):
 
 def test_the_script_reports_an_error_in_one_line(demo_folder, tmp_path):
     command = [sys.executable, ROOT / "examples/generate.py", "--model", demo_folder, "--prompt", "a cat"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("error: the demo model does not know")

@@ -59,6 +59,7 @@ def test_masked_nan_does_not_leak(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("device", ["portable", "native"], indirect=True)
 @pytest.mark.parametrize(("chunk", "size"), [((4, 4, 8), 128), ((4, 4, 4), 64)])
 def test_bf16_with_long_lists(device, chunk, size):
     tensors = inputs(device, 8400, heads=1, size=size, dtype=torch.bfloat16)

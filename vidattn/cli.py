@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib.metadata import version
+from importlib import metadata
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -28,6 +28,13 @@ BENCH_CONFIGS: tuple[Source, ...] = ({"type": "bsa"}, {"type": "bsa", "fill": "c
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Loader = Callable[[str, bool], Any]  # Takes --model and --offload, and gives a pipeline.
+
+
+def _version() -> str:
+    try:
+        return metadata.version("vidattn")
+    except metadata.PackageNotFoundError:
+        return "from a checkout that is not installed"
 
 
 def main(argv: Sequence[str] | None = None, loader: Loader | None = None) -> None:
@@ -72,7 +79,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="vidattn", description=vidattn.__doc__)
-    parser.add_argument("--version", action="version", version=f"vidattn {version('vidattn')}")
+    parser.add_argument("--version", action="version", version=f"vidattn {_version()}")
     commands = parser.add_subparsers(required=True)
 
     def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:

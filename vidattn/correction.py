@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vidattn.clustering import sample
 from vidattn.functional import attend_band
-from vidattn.grid import Grid
+from vidattn.grid import Grid, same_grid
 from vidattn.patterns import Problem
 
 EXACT_ROWS = 384
@@ -37,7 +37,7 @@ def corrected(
     rows, end = grid.start + sample(q.device, EXACT_ROWS, grid.tokens), grid.start + grid.tokens
     exact = attend_band(q.index_select(1, rows), k, v, key_mask, Problem(scale))[0]
     usable = rows.new_ones((batch, EXACT_ROWS), dtype=torch.bool)
-    if key_mask is not None and grid == grids[1] and length == k.shape[1]:
+    if key_mask is not None and same_grid(*grids) and length == k.shape[1]:
         usable = key_mask.index_select(1, rows)  # In self-attention, a masked token's query is padding too.
     # The fit's gradients are sums over all rows, which would overflow in fp16.
     source = out.float() if out.requires_grad else out

@@ -25,7 +25,7 @@ def backend_for(device: torch.device) -> ModuleType:
 
 def run_on(device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
     """Triton launches on the current device, and autocast would reach the fp32 products inside an op."""
-    with torch.cuda._DeviceGuard(device.index if device.type == "cuda" else -1):
+    with torch.cuda._DeviceGuard(device.index if device.type == "cuda" and device.index is not None else -1):
         if not torch.is_autocast_enabled(device.type):
             return function(backend_for(device), *arguments)
         with torch.autocast(device.type, enabled=False):

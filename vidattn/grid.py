@@ -51,3 +51,10 @@ def as_grids(
 def or_whole(grid: Grid | None, length: int) -> Grid:
     """With no grid, all tokens are video, one to a frame."""
     return Grid(length, 1, 1) if grid is None else grid
+
+
+def same_grid(first: Grid | None, second: Grid | None) -> bool:
+    """Size by size, as torch.compile fixes the sizes of tuples that it compares whole."""
+    if first is None or second is None:
+        return first is None and second is None
+    return all(first[i] == second[i] for i in range(len(first)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from vidattn import ops
 from vidattn.checks import check_number
 from vidattn.functional import arrange_keys, attend_blocks, nothing_to_attend, scaled
-from vidattn.grid import Grid
+from vidattn.grid import Grid, same_grid
 from vidattn.order import Chunk, token_order
 from vidattn.patterns import BlockPattern, Blocks, Problem
 
@@ -89,7 +89,7 @@ def block_sparse_attention(
         return nothing_to_attend(q, k, v)[0]
     query_block, key_block = math.prod(chunks[0]), math.prod(chunks[1])
     query_order, rows = token_order(q, grids[0], chunks[0])
-    alike = grids[0] == grids[1] and chunks[0] == chunks[1] and q.shape[1] == k.shape[1]
+    alike = same_grid(*grids) and chunks[0] == chunks[1] and q.shape[1] == k.shape[1]
     key_order, columns = (query_order, rows) if alike else token_order(k, grids[1], chunks[1])
     query_means = ops.pool(q, query_order, None, query_block).means
     q, scale = scaled(q, scale)
