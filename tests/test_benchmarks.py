@@ -8,14 +8,14 @@ from safetensors.torch import save_file
 
 from benchmarks import quality
 from benchmarks.capture import capture
-from tests import tiny_models
+from tests import tiny_models, tiny_pipelines
 from vidattn import registry
 
 
 @pytest.mark.parametrize("name", ["wan", "cogvideox"])
 def test_capture_and_measure(name, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "VARIANTS", dict(registry.VARIANTS))
-    pipe, arguments = tiny_models.PIPELINES[name]()
+    pipe, arguments = tiny_pipelines.PIPELINES[name]()
     tensors = capture(pipe, {key: x for key, x in arguments.items() if key != "output_type"}, 1, 1, 1)
     assert tensors["q"].shape[:3] == tiny_models.GRID
     save_file(tensors, tmp_path / "tiny.safetensors")

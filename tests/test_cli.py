@@ -12,7 +12,7 @@ import torch
 import transformers
 import yaml
 
-from tests import tiny_models
+from tests import tiny_pipelines
 from vidattn import bench, cli, stopwatch
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
@@ -52,7 +52,7 @@ def wan_folder(tmp_path_factory):
         torch.default_generator.manual_seed(0)
         encoder = transformers.UMT5EncoderModel(text)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
-    parts = tiny_models.wan_pipeline()[0].components | dict(tokenizer=tokenizer, text_encoder=encoder)
+    parts = tiny_pipelines.wan_pipeline()[0].components | dict(tokenizer=tokenizer, text_encoder=encoder)
     folder = tmp_path_factory.mktemp("wan")
     diffusers.WanPipeline(**parts).save_pretrained(folder)
     return folder

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vidattn
-from tests import oracle, tiny_models
+from tests import oracle, tiny_pipelines
 from tests.oracle import assert_matches, inputs, results
 from vidattn import Grid, clustering, dispatch, eager, ops, tree
 from vidattn.patterns import Groups
@@ -204,13 +204,13 @@ def test_an_order_serves_so_many_calls(monkeypatch, compiled):
 
 
 def test_a_pipeline_reuses_no_order_from_its_last_video():
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     arguments |= dict(height=128, width=192)
     vidattn.apply(pipe, {"type": "cluster", "block": 64, "reuse": 5})
-    first = tiny_models.generate(pipe, arguments)
-    assert torch.equal(tiny_models.generate(pipe, arguments), first)
+    first = tiny_pipelines.generate(pipe, arguments)
+    assert torch.equal(tiny_pipelines.generate(pipe, arguments), first)
     vidattn.apply(pipe, {"type": "cluster", "block": 64})
-    assert not torch.equal(tiny_models.generate(pipe, arguments), first)
+    assert not torch.equal(tiny_pipelines.generate(pipe, arguments), first)
 
 
 def fitted(q, k, v, sparse, rows, video):

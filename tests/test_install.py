@@ -15,14 +15,15 @@ SOURCES = ["pyproject.toml", "README.md", "LICENSE", ".gitignore", "configs", "v
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--disable-pip-version-check"]
 
 GENERATE = """
-import tiny_models, torch, vidattn
+import torch, vidattn
+from tests import tiny_pipelines
 from vidattn.config.reader import presets
 
-pipe, arguments = tiny_models.wan_pipeline()
+pipe, arguments = tiny_pipelines.wan_pipeline()
 arguments |= dict(height=128, width=192, num_inference_steps=1, guidance_scale=1.0)
-stock = tiny_models.generate(pipe, arguments)
+stock = tiny_pipelines.generate(pipe, arguments)
 vidattn.apply(pipe, "bsa")
-sparse = tiny_models.generate(pipe, arguments)
+sparse = tiny_pipelines.generate(pipe, arguments)
 assert sparse.isfinite().all() and not torch.allclose(sparse, stock, atol=1e-4, rtol=0)
 print(vidattn.__file__, *presets().values(), sep="\\n")
 """
@@ -68,7 +69,9 @@ def site(source, tmp_path_factory):
 
 
 def test_a_wheel_runs_a_preset_in_a_pipeline(site, tmp_path):
-    shutil.copy(ROOT / "tests/tiny_models.py", tmp_path)
+    (tmp_path / "tests").mkdir()
+    for name in ("__init__.py", "tiny_models.py", "tiny_pipelines.py"):
+        shutil.copy(ROOT / "tests" / name, tmp_path / "tests")
     package, *files = map(Path, run(sys.executable, "-c", GENERATE, cwd=tmp_path, site=site).splitlines())
     assert package == site / "vidattn/__init__.py"
     assert files == [site / "vidattn/presets" / f"{name}.yaml" for name in presets()]

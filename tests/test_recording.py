@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
-from tests import tiny_models
+from tests import tiny_pipelines
 from vidattn import kernels, recording
 from vidattn.kernels import settings
 from vidattn.patterns import Problem
@@ -94,15 +94,15 @@ def test_hopper_is_named_only_where_it_serves(monkeypatch):
 
 
 def test_a_pipeline_prints_as_a_table():
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     pipe.to("cpu")
     arguments = {name: x.cpu() if torch.is_tensor(x) else x for name, x in arguments.items()}
     arguments |= dict(height=128, width=128, num_frames=5, guidance_scale=1.0)
     overrides = [{"layers": 1, "attention": HALF | {"sparsity": 0.75}}, {"steps": {"first": 1}, "attention": "dense"}]
     vidattn.apply(pipe, {"attention": HALF, "overrides": overrides})
     with vidattn.record() as calls:
-        latents = tiny_models.generate(pipe, arguments)
-    assert torch.equal(tiny_models.generate(pipe, arguments), latents)
+        latents = tiny_pipelines.generate(pipe, arguments)
+    assert torch.equal(tiny_pipelines.generate(pipe, arguments), latents)
     assert [call.kept for call in calls] == [1, 1, *[0.5, 0.25] * 3]
     assert str(calls).splitlines() == [
         "Kernel   Calls  Queries  Blocks kept",

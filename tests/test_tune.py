@@ -11,9 +11,9 @@ import yaml
 from PIL import Image
 
 import vidattn
-from tests import tiny_models
+from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import fingerprint
-from tests.tiny_models import PIPELINES, generate
+from tests.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid, stopwatch
 from vidattn.config.rules import Step, load
 from vidattn.registry import VARIANTS
@@ -100,7 +100,7 @@ def test_each_kind_of_pipeline_is_measured_without_being_disturbed(name):
 
 
 def test_the_estimate_is_the_error_of_the_transformers_output():
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     with torch.no_grad():
         pipe.transformer.blocks[0].attn1.to_out[0].weight.zero_()
     forwards = []
@@ -117,7 +117,7 @@ def test_the_estimate_is_the_error_of_the_transformers_output():
 
 
 def test_two_transformers_get_their_own_choices():
-    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
     with torch.no_grad():
         pipe.transformer.blocks[0].attn1.to_out[0].weight.zero_()
         pipe.transformer_2.blocks[1].attn1.to_out[0].weight.zero_()
@@ -131,7 +131,7 @@ def test_two_transformers_get_their_own_choices():
     ("steps", "layers", "guidance", "cost"), [(4, 6, 1.0, 0.25), (12, 2, 1.0, 0.9), (12, 2, 5.0, 0.2), (4, 2, 5.0, 0.2)]
 )
 def test_attention_costs_at_most_three_times_the_generations(steps, layers, guidance, cost, monkeypatch):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     pipe.register_modules(transformer=tiny_models.wan(num_layers=layers)[0])
     spent, forward = [], Dense.forward
     monkeypatch.setattr(
@@ -157,7 +157,7 @@ def test_a_probe_compares_video_queries_under_the_key_mask():
 
 
 def test_the_default_candidates_give_files_that_apply_reads(tmp_path, capsys):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     arguments |= dict(height=128, width=256, num_inference_steps=3, guidance_scale=1.0)
     tuning = tune(pipe, arguments, candidates=None, progress=True, output=tmp_path / "new" / "my.yaml")
     assert "3/3" in capsys.readouterr().err
@@ -176,7 +176,7 @@ def test_the_default_candidates_give_files_that_apply_reads(tmp_path, capsys):
 
 @pytest.mark.parametrize("candidate", [off(0.0, 1.5), off(math.nan, 0.1)])
 def test_a_slow_or_broken_candidate_leaves_dense(candidate):
-    tuning = tune(*tiny_models.wan_pipeline(), candidates=[candidate], budget=0.9)
+    tuning = tune(*tiny_pipelines.wan_pipeline(), candidates=[candidate], budget=0.9)
     assert dict(tuning) == {"version": 1, "attention": {"type": "dense"}}
     assert (tuning.error, tuning.speedup) == (0, 1)
 
@@ -184,7 +184,7 @@ def test_a_slow_or_broken_candidate_leaves_dense(candidate):
 @pytest.mark.parametrize("error", [None, torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("applied", [False, True])
 def test_the_pipeline_is_left_as_it_was(applied, error):
-    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
     arguments |= dict(guidance_scale=1.0)
     if applied:
         vidattn.apply(pipe, {"attention": FINE, "overrides": [{"steps": {"first": 1}, "attention": COARSE}]})
@@ -216,7 +216,7 @@ def test_a_compiled_transformer_is_not_traced():
     def refuse(graph, inputs):
         raise AssertionError("traced")
 
-    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
     plain = str(tune(pipe, arguments))
     pipe.transformer = torch.compile(pipe.transformer, backend=refuse, fullgraph=True)
     pipe.transformer_2.compile_repeated_blocks(backend=refuse, fullgraph=True)
@@ -245,14 +245,14 @@ def test_bad_input_is_refused_before_generating(options, error, message, tmp_pat
     monkeypatch.chdir(tmp_path)
     (tmp_path / "folder.yaml").mkdir()
     (tmp_path / "file").touch()
-    pipe, arguments = tiny_models.cogvideox_pipeline()
+    pipe, arguments = tiny_pipelines.cogvideox_pipeline()
     pipe.transformer.register_forward_pre_hook(lambda *_: pytest.fail("generated"))
     with pytest.raises(error, match=message):
         tune(pipe, arguments, **options)
 
 
 def test_what_cannot_be_tuned_is_refused():
-    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
     with pytest.raises(TypeError, match="must be a diffusers pipeline"):
         vidattn.tune(pipe.transformer, "a cat")
     pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig())
@@ -270,7 +270,7 @@ def test_what_cannot_be_tuned_is_refused():
 
 def test_users_text_stays_in_its_comment(tmp_path):
     text = "一只猫\nattention: {type: bsa}\r\x85\u2028\x00\x1b\ud800 {0} %s"
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     embeddings = arguments.pop("prompt_embeds"), arguments.pop("negative_prompt_embeds")
     pipe.encode_prompt = lambda **_: embeddings
     named = off(0.1, 0.5, note="a\n\nb: #c")

@@ -1,4 +1,4 @@
-"""Diffusers' video transformers and pipelines at toy size, with random weights and no network.
+"""Diffusers' video transformers at toy size, with random weights and no network.
 
 Every transformer has 2 layers of 2 heads of 32 (Allegro's RoPE needs 96), in fp32.
 Builders leave the global generator alone.
@@ -17,7 +17,6 @@ VALID_TEXT = (5, 3)
 GRID = (3, 4, 6)
 
 MODELS = {}  # name -> function of (grid, **config) that returns (model, inputs)
-PIPELINES = {}  # name -> function that returns (pipeline, arguments)
 
 _SIZE = dict(num_attention_heads=2, attention_head_dim=32, num_layers=2, in_channels=CHANNELS, out_channels=CHANNELS)
 _WAN = _SIZE | dict(text_dim=TEXT_DIM, freq_dim=16, ffn_dim=64)
@@ -27,11 +26,11 @@ _KANDINSKY = dict(in_visual_dim=CHANNELS, out_visual_dim=CHANNELS, in_text_dim=T
 _KANDINSKY |= dict(model_dim=64, ff_dim=64, num_text_blocks=1, num_visual_blocks=2, axes_dims=_AXES)
 
 
-def _to_device(value):
+def to_device(value):
     if isinstance(value, dict):
-        return {key: _to_device(item) for key, item in value.items()}
+        return {key: to_device(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return type(value)(map(_to_device, value))
+        return type(value)(map(to_device, value))
     return value.to(DEVICE) if isinstance(value, torch.Tensor) else value
 
 
@@ -45,10 +44,10 @@ def _model(build):
             for parameter in model.parameters():
                 if not parameter.any():
                     torch.nn.init.normal_(parameter, std=0.1)
-            shared = dict(encoder_hidden_states=_text(), timestep=torch.full((BATCH,), 500.0), return_dict=False)
+            shared = dict(encoder_hidden_states=random_text(), timestep=torch.full((BATCH,), 500.0), return_dict=False)
         taken = inspect.signature(model.forward).parameters
         shared = {name: value for name, value in shared.items() if name in taken}
-        return model.eval().to(DEVICE), _to_device(shared | inputs)
+        return model.eval().to(DEVICE), to_device(shared | inputs)
 
     MODELS[build.__name__] = seeded
     return seeded
@@ -58,7 +57,7 @@ def _latents(frames, height, width, batch=BATCH):
     return torch.randn(batch, CHANNELS, frames, 2 * height, 2 * width)
 
 
-def _text(batch=BATCH, length=TEXT):
+def random_text(batch=BATCH, length=TEXT):
     return torch.randn(batch, length, TEXT_DIM)
 
 
@@ -77,7 +76,7 @@ def wan_image(t, h, w, **config):
     """Wan 2.1 image-to-video, whose cross-attention counts on 512 text tokens."""
     model, inputs = wan.__wrapped__(t, h, w, image_dim=8, added_kv_proj_dim=64, **config)
     return model, inputs | dict(
-        encoder_hidden_states=_text(length=512), encoder_hidden_states_image=torch.randn(2, 3, 8)
+        encoder_hidden_states=random_text(length=512), encoder_hidden_states_image=torch.randn(2, 3, 8)
     )
 
 
@@ -204,7 +203,7 @@ def _framepack(t, h, w, batch):
     )
     inputs = dict(
         hidden_states=_latents(t, h, w, batch),
-        encoder_hidden_states=_text(batch),
+        encoder_hidden_states=random_text(batch),
         encoder_attention_mask=text_mask()[:batch].long(),
         timestep=torch.full((batch,), 500.0),
         pooled_projections=torch.randn(batch, 8),
@@ -237,7 +236,7 @@ def hunyuan_15_image(t, h, w):
     return model, dict(
         hidden_states=torch.randn(BATCH, CHANNELS, t, h, w),
         encoder_attention_mask=text_mask().long(),
-        encoder_hidden_states_2=_text(length=4),
+        encoder_hidden_states_2=random_text(length=4),
         encoder_attention_mask_2=torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0]]),
         image_embeds=torch.randn(BATCH, 3, 8),
     )
@@ -281,7 +280,7 @@ def easyanimate(t, h, w):
     model = diffusers.EasyAnimateTransformer3DModel(
         **_SIZE, patch_size=2, mmdit_layers=1, time_embed_dim=16, text_embed_dim=TEXT_DIM, text_embed_dim_t5=TEXT_DIM
     )
-    return model, dict(hidden_states=_latents(t, h, w), encoder_hidden_states_t5=_text(length=3))
+    return model, dict(hidden_states=_latents(t, h, w), encoder_hidden_states_t5=random_text(length=3))
 
 
 @_model
@@ -353,7 +352,7 @@ def ltx_2(t, h, w, **config):
     return model, dict(
         hidden_states=torch.randn(BATCH, coordinates.shape[2], CHANNELS),
         audio_hidden_states=torch.randn(BATCH, 5, CHANNELS),
-        audio_encoder_hidden_states=_text(),
+        audio_encoder_hidden_states=random_text(),
         audio_num_frames=5,
         video_coords=coordinates,
         num_frames=t,
@@ -413,7 +412,7 @@ def kandinsky_s2v(t, h, w):
     )
     return model, dict(
         hidden_states=_channels_last(t, h, w, 1),
-        encoder_hidden_states=_text(1),
+        encoder_hidden_states=random_text(1),
         audio_hidden_states=torch.randn(1, 2 * t, 8),
         reference_hidden_states=_channels_last(1, h, w, 1),
         memory_hidden_states=[_channels_last(n, n, n, 1) for n in (4, 2, 1)],
@@ -443,159 +442,3 @@ def minimax_h3(t, h, w):
         timestep=torch.tensor([0.5]),
         timestep_indices=torch.zeros_like(layout[1]),
     )
-
-
-def _pipeline(build):
-    """Four steps on GRID, with no text encoder and no decoding."""
-
-    @functools.wraps(build)
-    def seeded():
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(1)
-            pipe, arguments = build()
-            shared = dict(prompt_embeds=_text(1), negative_prompt_embeds=_text(1), num_inference_steps=4)
-        pipe.set_progress_bar_config(disable=True)
-        return pipe.to(DEVICE), _to_device(shared | dict(output_type="latent") | arguments)
-
-    PIPELINES[build.__name__.removesuffix("_pipeline")] = seeded
-    return seeded
-
-
-def generate(pipe, arguments, **changes):
-    """The same latents on every call."""
-    return pipe(**arguments | changes, generator=torch.Generator().manual_seed(0)).frames
-
-
-_NO_TEXT = dict(tokenizer=None, text_encoder=None)
-_PIXELS = dict(num_frames=9, height=64, width=96)
-
-
-def _wan_parts():
-    vae = diffusers.AutoencoderKLWan(
-        base_dim=4,
-        z_dim=CHANNELS,
-        dim_mult=[1, 1, 1, 1],
-        num_res_blocks=1,
-        latents_mean=[0.0] * CHANNELS,
-        latents_std=[1.0] * CHANNELS,
-    )
-    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
-    return dict(**_NO_TEXT, vae=vae.eval(), scheduler=scheduler)
-
-
-@_pipeline
-def wan_pipeline():
-    return diffusers.WanPipeline(**_wan_parts(), transformer=wan()[0]), _PIXELS
-
-
-@_pipeline
-def wan_22_pipeline():
-    """Each transformer takes two of the steps."""
-    pipe = diffusers.WanPipeline(**_wan_parts(), transformer=wan()[0], transformer_2=wan()[0], boundary_ratio=0.875)
-    return pipe, _PIXELS
-
-
-@_pipeline
-def wan_image_pipeline():
-    model = wan_image(in_channels=2 * CHANNELS + 4)[0]
-    pipe = diffusers.WanImageToVideoPipeline(**_wan_parts(), transformer=model)
-    # The image encoder is the one part that these tests do without.
-    pipe.encode_image = lambda image, device: torch.ones(1, 3, 8, device=device)
-    text = dict(prompt_embeds=_text(1, 512), negative_prompt_embeds=_text(1, 512))
-    return pipe, _PIXELS | text | dict(image=torch.rand(1, 3, 64, 96))
-
-
-@_pipeline
-def wan_ti2v_pipeline():
-    pipe = diffusers.WanImageToVideoPipeline(**_wan_parts(), transformer=wan()[0], expand_timesteps=True)
-    return pipe, _PIXELS | dict(image=torch.rand(1, 3, 64, 96))
-
-
-@_pipeline
-def wan_vace_pipeline():
-    model = wan_vace(vace_in_channels=2 * CHANNELS + 64)[0]
-    return diffusers.WanVACEPipeline(**_wan_parts(), transformer=model), _PIXELS
-
-
-@_pipeline
-def skyreels_pipeline():
-    return diffusers.SkyReelsV2Pipeline(**_wan_parts(), transformer=skyreels()[0]), _PIXELS
-
-
-@_pipeline
-def skyreels_forcing_pipeline():
-    """Each frame has a scheduler of its own, and the pipeline's never takes a step."""
-    pipe = diffusers.SkyReelsV2DiffusionForcingPipeline(**_wan_parts(), transformer=skyreels()[0])
-    return pipe, _PIXELS | dict(prompt=None, base_num_frames=9)
-
-
-@_pipeline
-def wan_video_pipeline():
-    """Runs the last four steps of eight."""
-    pipe = diffusers.WanVideoToVideoPipeline(**_wan_parts(), transformer=wan()[0])
-    return pipe, dict(video=torch.rand(1, 9, 3, 64, 96), height=64, width=96, num_inference_steps=8, strength=0.5)
-
-
-def _masks(dtype=torch.long):
-    mask = text_mask().to(dtype)
-    return dict(prompt_attention_mask=mask[:1], negative_prompt_attention_mask=mask[1:])
-
-
-def _flow(model, **scheduler):
-    return dict(**_NO_TEXT, transformer=model()[0], scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**scheduler))
-
-
-@_pipeline
-def hunyuan_pipeline():
-    pipe = diffusers.HunyuanVideoPipeline(**_flow(hunyuan), vae=None, text_encoder_2=None, tokenizer_2=None)
-    return pipe, _PIXELS | _masks() | dict(pooled_prompt_embeds=torch.randn(1, 8))
-
-
-@_pipeline
-def cogvideox_pipeline():
-    scheduler = diffusers.CogVideoXDDIMScheduler(timestep_spacing="trailing")
-    return diffusers.CogVideoXPipeline(**_NO_TEXT, vae=None, transformer=cogvideox()[0], scheduler=scheduler), _PIXELS
-
-
-@_pipeline
-def cogvideox_15_pipeline():
-    """Five latent frames, which the pipeline pads to three patches of two."""
-    scheduler = diffusers.CogVideoXDPMScheduler(timestep_spacing="trailing", prediction_type="v_prediction")
-    pipe = diffusers.CogVideoXPipeline(**_NO_TEXT, vae=None, transformer=cogvideox_15()[0], scheduler=scheduler)
-    return pipe, _PIXELS | dict(num_frames=17)
-
-
-@_pipeline
-def mochi_pipeline():
-    pipe = diffusers.MochiPipeline(**_flow(mochi, invert_sigmas=True), vae=None)
-    return pipe, _PIXELS | _masks(torch.bool) | dict(num_frames=13)
-
-
-def _ltx(pipeline):
-    vae = diffusers.AutoencoderKLLTXVideo(
-        latent_channels=CHANNELS,
-        block_out_channels=(4, 4, 4, 4),
-        decoder_block_out_channels=(4, 4, 4, 4),
-        layers_per_block=(1, 1, 1, 1, 1),
-        decoder_layers_per_block=(1, 1, 1, 1, 1),
-    )
-    return pipeline(**_flow(ltx), vae=vae.eval()), _masks() | dict(num_frames=17, height=128, width=192)
-
-
-@_pipeline
-def ltx_pipeline():
-    return _ltx(diffusers.LTXPipeline)
-
-
-@_pipeline
-def ltx_image_pipeline():
-    pipe, arguments = _ltx(diffusers.LTXImageToVideoPipeline)
-    return pipe, arguments | dict(image=torch.rand(1, 3, 128, 192))
-
-
-@_pipeline
-def ltx_condition_pipeline():
-    """The first image goes into the video. The other two become frames in front of it."""
-    pipe, arguments = _ltx(diffusers.LTXConditionPipeline)
-    images = [torch.rand(1, 3, 128, 192) for _ in range(3)]
-    return pipe, arguments | dict(image=images, video=[None] * 3, frame_index=[0, 8, 16], strength=[1.0] * 3)

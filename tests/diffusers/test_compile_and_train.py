@@ -5,9 +5,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import vidattn
-from tests import tiny_models
+from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SPARSE, fingerprint, marking, run, video
-from tests.tiny_models import DEVICE, MODELS, generate
+from tests.tiny_models import DEVICE, MODELS
+from tests.tiny_pipelines import generate
 from vidattn.registry import VARIANTS
 
 # Step 0 has one variant in both layers. The others have one for each layer.
@@ -50,7 +51,7 @@ def test_fullgraph_compiles_once_for_each_setting(name, how, graphs):
 
 @pytest.mark.parametrize("how", ["whole", "blocks"])
 def test_a_compiled_pipeline_runs_the_kernel_and_compiles_in_no_later_step(how, launches):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     vidattn.apply(pipe, SPARSE)
     eager = generate(pipe, arguments)
     assert launches.take() == {"forward": 16}

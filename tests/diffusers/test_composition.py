@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models
+from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SPARSE, fingerprint, run
-from tests.tiny_models import DEVICE, MODELS, PIPELINES, generate
+from tests.tiny_models import DEVICE, MODELS
+from tests.tiny_pipelines import PIPELINES, generate
 
 # Wan's four guided steps call its two layers 16 times, and the first step is dense.
 WARMUP = {"attention": SPARSE, "overrides": [{"steps": {"first": 1}, "attention": "dense"}]}
@@ -32,7 +33,7 @@ def _apply_and(change, order, model, config):
 @pytest.fixture(scope="module")
 def sparse_latents():
     """Of the Wan pipeline under WARMUP and nothing else."""
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     stock = generate(pipe, arguments)
     vidattn.apply(pipe, WARMUP)
     sparse = generate(pipe, arguments)
@@ -61,7 +62,7 @@ def _leaf_offload(pipe):
 @either_order
 @pytest.mark.parametrize("offload", [_model_offload, _sequential_offload, _block_offload, _leaf_offload])
 def test_offloading(offload, order, sparse_latents, launches):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     _apply_and(offload, order, pipe, WARMUP)
     for _ in range(2):  # Model offload installs its hooks anew after each generation.
         assert torch.equal(generate(pipe, arguments), sparse_latents)
@@ -70,7 +71,7 @@ def test_offloading(offload, order, sparse_latents, launches):
 
 @either_order
 def test_lora_equals_its_weights_merged_by_hand(order, sparse_latents, launches):
-    (pipe, arguments), (merged, inputs) = tiny_models.wan_pipeline(), tiny_models.wan()
+    (pipe, arguments), (merged, inputs) = tiny_pipelines.wan_pipeline(), tiny_models.wan()
     generator, weights = torch.Generator().manual_seed(0), {}
     for name in (f"blocks.{number}.attn1.to_{part}" for number in (0, 1) for part in "qv"):
         down, up = (0.2 * torch.randn(shape, generator=generator) for shape in [(2, 64), (64, 2)])
@@ -180,7 +181,7 @@ def test_the_kernel_runs_just_where_a_cache_lets_stock_attention_run(name, cache
 
 
 def test_stock_diffusers_loads_a_saved_pipeline(tmp_path, sparse_latents, launches):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     stock = generate(pipe, arguments)
     vidattn.apply(pipe, WARMUP)
     pipe.save_pretrained(tmp_path)
@@ -194,7 +195,7 @@ def test_stock_diffusers_loads_a_saved_pipeline(tmp_path, sparse_latents, launch
 
 @pytest.mark.parametrize("first", [WARMUP, SPARSE | {"sparsity": 0.75}])
 def test_applying_twice_equals_applying_the_second_config_once(first, sparse_latents, launches):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     stock, before = generate(pipe, arguments), fingerprint(pipe.transformer)
     vidattn.apply(pipe, first)
     vidattn.apply(pipe, WARMUP)
@@ -207,7 +208,7 @@ def test_applying_twice_equals_applying_the_second_config_once(first, sparse_lat
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_a_clean_run_follows_an_exception_inside_a_layer(error, sparse_latents, launches):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     vidattn.apply(pipe, WARMUP)
 
     def fail(*_):

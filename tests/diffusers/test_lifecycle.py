@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models
+from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import fingerprint, marking, recording, run, tags
 from vidattn import ConfigError
 
@@ -46,7 +46,7 @@ def test_what_holds_no_transformer_is_refused():
     ],
 )
 def test_a_failed_apply_changes_neither_transformer(config, applied):
-    pipe, _ = tiny_models.wan_22_pipeline()
+    pipe, _ = tiny_pipelines.wan_22_pipeline()
     pipe.transformer_2 = tiny_models.wan(num_layers=1)[0]
     if applied:
         vidattn.apply(pipe, recording())
@@ -98,7 +98,7 @@ def test_saved_files_are_those_of_stock(tmp_path):
 
 
 def test_deleting_a_pipeline_frees_its_weights_without_the_collector():
-    pipe, _ = tiny_models.wan_pipeline()
+    pipe, _ = tiny_pipelines.wan_pipeline()
     vidattn.apply(pipe, "dense")
     weight = weakref.ref(pipe.transformer.blocks[0].attn1.to_q.weight)
     gc.collect()

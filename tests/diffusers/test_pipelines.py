@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models
+from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SEEN, recording, run, tags
-from tests.tiny_models import GRID, PIPELINES, TEXT, generate
+from tests.tiny_models import GRID, TEXT
+from tests.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid
 from vidattn.config.reader import presets
 
@@ -38,7 +39,7 @@ def test_equals_stock_with_the_right_grid_and_steps(name):
 
 
 def test_ltx_long_video_restarts_its_steps_in_each_window():
-    pipe, arguments = tiny_models.ltx_pipeline()
+    pipe, arguments = tiny_pipelines.ltx_pipeline()
     pipe = diffusers.LTXI2VLongMultiPromptPipeline(**pipe.components)
     pipe.set_progress_bar_config(disable=True)
     text = arguments["prompt_embeds"], arguments["prompt_attention_mask"]
@@ -54,7 +55,7 @@ def test_ltx_long_video_restarts_its_steps_in_each_window():
 
 
 def equals_stock(preset, **size):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     arguments |= dict(guidance_scale=1.0, **size)
     stock = generate(pipe, arguments)
     vidattn.apply(pipe, preset)
@@ -73,7 +74,7 @@ def test_every_preset_generates(preset):
 
 
 def test_shares_count_steps_not_model_calls_under_a_scheduler_swapped_in_later():
-    pipe, arguments = tiny_models.cogvideox_pipeline()
+    pipe, arguments = tiny_pipelines.cogvideox_pipeline()
     last_half = {"steps": {"last": "50%"}, "layers": [1], "attention": recording("b")}
     vidattn.apply(pipe, {"attention": recording(), "overrides": [BY_STEP["overrides"][0], last_half]})
     pipe.scheduler = diffusers.HeunDiscreteScheduler()
@@ -82,7 +83,7 @@ def test_shares_count_steps_not_model_calls_under_a_scheduler_swapped_in_later()
 
 
 def test_a_timestep_rounded_to_bf16_finds_its_step_in_a_hand_written_loop():
-    pipe, _ = tiny_models.cogvideox_pipeline()
+    pipe, _ = tiny_pipelines.cogvideox_pipeline()
     _, inputs = tiny_models.cogvideox()
     vidattn.apply(pipe, BY_STEP)
     pipe.scheduler.set_timesteps(7)
@@ -121,7 +122,7 @@ def test_a_modular_pipeline_with_only_its_reference_transformer():
 
 
 def test_a_set_step_wins_until_it_is_cleared():
-    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
     vidattn.apply(pipe, BY_STEP)
     vidattn.set_step(pipe, 6, 8)
     generate(pipe, arguments)
@@ -132,7 +133,7 @@ def test_a_set_step_wins_until_it_is_cleared():
 
 
 def test_an_idle_scheduler_gives_no_step():
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     _, inputs = tiny_models.wan()
     vidattn.apply(pipe, BY_STEP)
     with pytest.raises(ConfigError, match="has not started"):
@@ -159,7 +160,7 @@ def test_a_bare_transformer_needs_its_step():
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_a_clean_run_follows_an_exception(error):
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     stock = generate(pipe, arguments)
     vidattn.apply(pipe, BY_STEP)
 
@@ -177,7 +178,7 @@ def test_a_clean_run_follows_an_exception(error):
 
 
 def test_a_copied_pipeline_follows_its_own_scheduler():
-    pipe, arguments = tiny_models.wan_pipeline()
+    pipe, arguments = tiny_pipelines.wan_pipeline()
     vidattn.apply(pipe, BY_STEP)
     twin = copy.deepcopy(pipe)
     vidattn.remove(pipe)
@@ -186,7 +187,7 @@ def test_a_copied_pipeline_follows_its_own_scheduler():
 
 
 def test_a_pipeline_with_only_its_second_transformer():
-    pipe, arguments = tiny_models.wan_22_pipeline()
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
     pipe.register_modules(transformer=None)
     pipe.register_to_config(boundary_ratio=1.5)
     vidattn.apply(pipe, BY_STEP)
