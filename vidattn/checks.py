@@ -74,6 +74,13 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
+def tokens_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From [B, H, S, D] to [B, S, H, D]."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x, "[B, H, S, D]")
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+
 def check_inference(setting: str, *tensors: Tensor) -> None:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise ValueError(f"{setting} is for inference and has no gradient: use torch.no_grad(), or leave it out")

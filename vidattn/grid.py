@@ -48,6 +48,14 @@ def as_grids(
     return query_grid, None if grid is None else as_grid("key_grid (by default, grid)", grid, keys)
 
 
+def check_grids(grid: GridLike | None, key_grid: GridLike | None, queries: int, keys: int) -> None:
+    """For a variant that uses neither grid, so that `grid` need not fit the keys."""
+    if grid is not None:
+        as_grid("grid", grid, queries)
+    if key_grid is not None:
+        as_grid("key_grid", key_grid, keys)
+
+
 def or_whole(grid: Grid | None, length: int) -> Grid:
     """With no grid, all tokens are video, one to a frame."""
     return Grid(length, 1, 1) if grid is None else grid

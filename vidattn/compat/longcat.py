@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from vidattn.checks import autocast, check_block_size, check_inputs, check_tensor
+from vidattn.checks import autocast, check_block_size, check_inputs, tokens_first
 from vidattn.grid import Grid, as_grid
 from vidattn.order import as_chunk
 from vidattn.selection import Budget, block_sparse_attention
 
 
-def _tokens_first(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x, "[B, H, S, D]")
-    q, k, v = autocast(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+def _checked(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = autocast(*tokens_first(q, k, v))
     check_inputs(q, k, v, scale=scale)
     return q, k, v
 
@@ -37,7 +35,7 @@ def flash_attn_bsa_3d(
     chunk_3d_shape_k: Sequence[int] = (4, 4, 8),
 ) -> Tensor:
     """Block-sparse attention over 3D chunks. The shapes are (frames, height, width), and need not divide."""
-    q, k, v = _tokens_first(q, k, v, None)
+    q, k, v = _checked(q, k, v, None)
     grids = (
         _whole_grid("latent_shape_q", latent_shape_q, q.shape[1]),
         _whole_grid("latent_shape_k", latent_shape_k, k.shape[1]),
@@ -58,7 +56,7 @@ def flash_attn_bsa(
     use_tma: bool = False,
 ) -> Tensor:
     """Block-sparse attention over runs of tokens. `use_tma` changes nothing: a GPU that has TMA uses it."""
-    q, k, v = _tokens_first(q, k, v, sm_scale)
+    q, k, v = _checked(q, k, v, sm_scale)
     check_block_size("chunk_size_q", chunk_size_q)
     check_block_size("chunk_size_k", chunk_size_k)
     chunks = (1, 1, chunk_size_q), (1, 1, chunk_size_k)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vidattn.checks import autocast, check_inputs, check_tensor
+from vidattn.checks import autocast, check_inputs, tokens_first
 from vidattn.functional import attend_band, scaled
 from vidattn.normalizers import SOFTPICK_EPS
 from vidattn.packing import sequence_bounds
@@ -25,9 +25,7 @@ def parallel_softpick_attn(
         head_first: the inputs and the output are [B, H, S, D].
     """
     if head_first:
-        for name, x in (("q", q), ("k", k), ("v", v)):
-            check_tensor(name, x, "[B, H, S, D]")
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        q, k, v = tokens_first(q, k, v)
     q, k, v = autocast(q, k, v)
     check_inputs(q, k, v, scale=scale)
     bounds = None

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vidattn.checks import autocast, check_inputs
+from vidattn.checks import autocast, check_inference, check_inputs
 from vidattn.functional import nothing_to_attend
 from vidattn.grid import GridLike, as_grid, as_grids
 from vidattn.parallel.agreement import Claim, agree, brief, check_claims
@@ -125,8 +125,8 @@ def _claim(
     ]
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     eight_bit = getattr(layer, "eight_bit", False)
-    if eight_bit and training:  # The layer refuses this too, but a rank with no head would not hear of it.
-        raise ValueError("precision 8bit is for inference and has no gradient: use torch.no_grad(), or leave it out")
+    if eight_bit:  # The layer checks this too, but a rank with no head would not hear of it.
+        check_inference("precision 8bit", q, k, v)
     # The text of a user's own variant may hold an address or a device, which rightly differ.
     settings = layer.extra_repr() if type(layer).__module__.startswith("vidattn.") else ""
     shared = {

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vidattn.checks import autocast, check_inputs
-from vidattn.grid import GridLike, as_grid
+from vidattn.grid import GridLike, check_grids
 from vidattn.recording import noted_sdpa
 from vidattn.registry import Attention, register
 
@@ -26,10 +26,7 @@ class Dense(Attention):
     ) -> Tensor:
         q, k, v = autocast(q, k, v)
         check_inputs(q, k, v, key_mask, scale)
-        if grid is not None:
-            as_grid("grid", grid, q.shape[1])
-        if key_grid is not None:
-            as_grid("key_grid", key_grid, k.shape[1])
+        check_grids(grid, key_grid, q.shape[1], k.shape[1])
         mask = None
         if key_mask is not None:
             # A weight of 0 does not stop a NaN.

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from vidattn.checks import autocast, check_inputs
 from vidattn.functional import attend_band, scaled
-from vidattn.grid import GridLike, as_grid
+from vidattn.grid import GridLike, check_grids
 from vidattn.normalizers import SOFTPICK_EPS, softpick_eps
 from vidattn.patterns import Problem
 from vidattn.registry import Attention, register
@@ -39,10 +39,7 @@ class Softpick(Attention):
     ) -> Tensor:
         q, k, v = autocast(q, k, v)
         check_inputs(q, k, v, key_mask, scale)
-        if grid is not None:
-            as_grid("grid", grid, q.shape[1])
-        if key_grid is not None:
-            as_grid("key_grid", key_grid, k.shape[1])
+        check_grids(grid, key_grid, q.shape[1], k.shape[1])
         q, scale = scaled(q, scale)
         return attend_band(q, k, v, key_mask, Problem(scale, self.eps, right=0 if self.causal else -1))[0]
 
