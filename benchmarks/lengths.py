@@ -1,7 +1,7 @@
 """Speed against length: whole calls at sparsity 0.875 in bf16, with heads of 128, beside dense cuDNN.
 
 python -m benchmarks.lengths time [--results FILE]
-python -m benchmarks.lengths plot docs/lengths.png [--results FILE]
+python -m benchmarks.lengths plot docs/images/lengths.png [--results FILE]
 python -m benchmarks.lengths compile [--variant NAME]
 
 compile  calls each variant once at each length, to fill Triton's disk cache. Several can run at once.
