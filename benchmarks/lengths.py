@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 import vidattn
-from benchmarks.timing import hardware, label, milliseconds, random_inputs, sdpa
+from benchmarks.timing import hardware, label, milliseconds, random_inputs, require_gpu, sdpa
 
 RESULTS = Path(__file__).parent / "results" / "lengths.json"
 SIZE = 128
@@ -138,8 +138,7 @@ def main() -> None:
         if not args.results.is_file():
             parser.error(f"{args.results} is not a file: run the time part first")
         return plot(json.loads(args.results.read_text()), args.picture)
-    if not torch.cuda.is_available():
-        parser.error(f"{args.part} needs a GPU")
+    require_gpu(parser, args.part)
     names = args.variant or list(VARIANTS)
     if args.part == "time":
         return measure(names, args.results)

@@ -30,7 +30,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from benchmarks.timing import both_ways, hardware, random_inputs
+from benchmarks.timing import both_ways, hardware, random_inputs, require_gpu
 from vidattn import ops
 from vidattn.functional import attend_blocks
 from vidattn.grid import Grid
@@ -208,8 +208,7 @@ def main() -> None:
         return save_masks(args.activations, args.masks)
     if args.masks is not None and not args.masks.is_file():
         parser.error(f"{args.masks} is not a file")
-    if not torch.cuda.is_available():
-        parser.error(f"{args.part} needs a GPU")
+    require_gpu(parser, args.part)
     if args.peer is not None:
         print(hardware())
         print("| Shape | Blocks | Kernel | Forward, ms | TFLOP/s | Backward, ms | TFLOP/s | Error: out dq dk dv |")

@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 import vidattn
-from benchmarks.timing import hardware, milliseconds, random_inputs, sdpa
+from benchmarks.timing import hardware, milliseconds, random_inputs, require_gpu, sdpa
 
 RESULTS = Path(__file__).parent / "results" / "quality.json"
 TIMED_GRID, TIMED_HEADS, TIMED_SIZE = (21, 45, 80), 40, 128
@@ -147,6 +147,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if args.part in ("error", "rounding", "plot") and args.file is None:
         parser.error(f"{args.part} needs a file")
+    if args.part == "time":
+        require_gpu(parser, args.part)
     columns = json.loads(args.results.read_text()) if args.results.exists() else {}
     if args.part == "plot":
         return plot(columns, args.column, args.file)

@@ -3,7 +3,7 @@
 import argparse
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 import triton
@@ -15,6 +15,11 @@ def hardware() -> str:
     if not torch.cuda.is_available():
         return f"CPU, torch {torch.__version__}"
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def require_gpu(parser: argparse.ArgumentParser, what: str) -> None:
+    if not torch.cuda.is_available():
+        parser.error(f"{what} needs a GPU, and PyTorch finds none. `vidattn bench` also runs on a CPU")
 
 
 def milliseconds(call: Callable[[], object], budget: float = 400) -> float:
@@ -82,13 +87,16 @@ def label(grid: Sequence[int], heads: int, size: int) -> str:
     return f"{'x'.join(map(str, grid))}, {heads}x{size}"
 
 
-def run_parts(description: str, parts: Mapping[str, Callable[[], None]]) -> None:
-    """Run the parts that the command line names, or all."""
+def run_parts(description: str, parts: Mapping[str, Callable[[], None]], on_cpu: Collection[str] = ()) -> None:
+    """Run the parts that the command line names, or all. Those not in `on_cpu` need a GPU."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     names = parser.parse_args().parts
     if unknown := set(names) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}: choose from {list(parts)}")
+    for name in names:
+        if name not in on_cpu:
+            require_gpu(parser, name)
     print(hardware(), flush=True)
     for name in names:
         parts[name]()

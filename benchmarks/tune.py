@@ -96,4 +96,4 @@ def videos() -> None:
 
 if __name__ == "__main__":
     parts = {"demo": lambda: time_tuning(demo_pipeline(), prompt=TUNING_PROMPT), "wan": time_wan, "videos": videos}
-    run_parts(__doc__, parts)
+    run_parts(__doc__, parts, on_cpu=["demo", "videos"])

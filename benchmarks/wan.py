@@ -10,7 +10,7 @@ import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 
 import vidattn
-from benchmarks.timing import hardware, milliseconds
+from benchmarks.timing import hardware, milliseconds, require_gpu
 
 
 def transformer(heads: int, ffn_dim: int, layers: int) -> WanTransformer3DModel:
@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("--config", default="bsa", help="a preset or a YAML file, with no rules by step")
     parser.add_argument("--compile", action="store_true", help="time only the 14B blocks, compiled on both sides")
     options = parser.parse_args()
+    require_gpu(parser, "this benchmark")
     config = options.config
     print(hardware(), flush=True)
     torch.manual_seed(0)

@@ -1,9 +1,11 @@
-"""The parts of the quality benchmark that users run on their own models."""
+"""The parts of the benchmarks that run without a GPU."""
 
 import json
+import runpy
 import sys
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from benchmarks import quality
@@ -26,3 +28,14 @@ def test_capture_and_measure(name, tmp_path, monkeypatch):
     # The tiny grid is one block, so every variant is exact.
     assert column["values"].keys() == quality.candidates(tiny_models.GRID).keys()
     assert max(column["values"].values()) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("command", ["bsa", "zoo", "wan", "tune wan", "quality time", "lengths time", "peers time"])
+def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
+    module, *arguments = command.split()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["", *arguments])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_module(f"benchmarks.{module}", run_name="__main__")
+    assert "needs a GPU" in capsys.readouterr().err
