@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -27,6 +28,10 @@ def pytest_collection_modifyitems(config, items):
     if not GPU:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Otherwise each full garbage collection walks all of torch, diffusers and transformers.
 
 
 @functools.cache
