@@ -61,10 +61,15 @@ def load(path: Path, crop: tuple[int, ...] | None = None) -> tuple[list[Tensor],
     return [saved[name][: grid[0], : grid[1], : grid[2]].flatten(0, 2)[None] for name in "qkv"], grid
 
 
+def relative_errors(out: Tensor, reference: Tensor) -> Tensor:
+    """|out - reference| / |reference| for each head."""
+    return (out - reference)[0].float().norm(dim=(0, 2)) / reference[0].float().norm(dim=(0, 2))
+
+
 def head_errors(tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
-    """A function from an output to |out - dense| / |dense| for each head."""
+    """A function from an output to its errors against dense attention."""
     dense = vidattn.build({"type": "dense"})(*(x.float() for x in tensors))
-    return lambda out: (out - dense)[0].norm(dim=(0, 2)) / dense[0].norm(dim=(0, 2))
+    return partial(relative_errors, reference=dense)
 
 
 def errors(args: argparse.Namespace) -> dict[str, dict[str, float]]:
@@ -80,7 +85,7 @@ def rounding(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     tensors, column = [x.bfloat16() for x in tensors], {}
     for name in ("bsa", "bsa, fill", "cluster"):
         exact, rounded = (vidattn.build(BY_SHARE[name] | {"precision": p})(*tensors, grid=grid) for p in (None, "8bit"))
-        errors = (rounded - exact)[0].float().norm(dim=(0, 2)) / exact[0].float().norm(dim=(0, 2))
+        errors = relative_errors(rounded, exact)
         column |= {name: errors.mean().item(), f"{name}, worst head": errors.max().item()}
     return {f"8 bits on {args.file.stem}": column}
 
@@ -137,8 +142,9 @@ def plot(columns: dict[str, Any], column: str, path: Path) -> None:
 
 @torch.no_grad()
 def main() -> None:
+    parts = {"error": errors, "rounding": rounding, "time": times, "videos": videos}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["error", "rounding", "time", "videos", "plot"])
+    parser.add_argument("part", choices=[*parts, "plot"])
     parser.add_argument("file", type=Path, nargs="?")
     parser.add_argument("--crop", type=lambda text: tuple(map(int, text.split("x"))))
     parser.add_argument("--count", type=int, default=24, help="of videos")
@@ -152,9 +158,7 @@ def main() -> None:
     columns = json.loads(args.results.read_text()) if args.results.exists() else {}
     if args.part == "plot":
         return plot(columns, args.column, args.file)
-    for title, column in {"error": errors, "rounding": rounding, "time": times, "videos": videos}[args.part](
-        args
-    ).items():
+    for title, column in parts[args.part](args).items():
         columns[title] = {"hardware": hardware(), "values": {name: round(float(x), 4) for name, x in column.items()}}
         print(title, *(f"{name:32}{x:9.3f}" for name, x in column.items()), sep="\n")
     args.results.write_text(json.dumps(columns, indent=1) + "\n")
