@@ -18,9 +18,9 @@ from vidattn.patterns import Problem
 # For each tile table, the cases that come nearest to the limit of shared memory.
 SAMPLE = {
     "sm_80": ["bsa-128"],
-    "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "topk-128"],
+    "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256", "topk-128"],
     "sm_89": ["bsa-64", "8bit-128"],
-    "sm_90": ["bsa-128", "bsa-chunk-64", "8bit-fill", "softpick-causal-128"],
+    "sm_90": ["bsa-128", "bsa-chunk-64", "dense-128", "8bit-fill", "softpick-causal-128"],
     "sm_100": ["bsa-128"],
     "sm_120": ["bsa-128"],
     "gfx942": ["bsa-128", "bsa-256"],
@@ -48,6 +48,11 @@ def test_compiles_within_shared_memory(target):
     )
     portable = builds["_forward_kernel"] and builds["_key_grads_kernel"] and builds["_query_grads_kernel"]
     assert (bool(hopper), bool(portable)) == (target == "sm_90", target != "sm_90")
+
+
+def test_hopper_compiles_wide_heads_with_the_portable_kernels():
+    builds = compile_for("sm_90", "bsa-256")
+    assert builds["_forward_kernel"] and builds["_key_grads_kernel"] and builds["_query_grads_kernel"]
 
 
 @pytest.mark.parametrize(
