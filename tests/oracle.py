@@ -5,6 +5,8 @@ from fractions import Fraction
 
 import torch
 
+ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
+
 # Rounding floors, relative to the largest value of the result.
 FLOOR = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 

@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 
 import vidattn
 from tests import oracle, tiny_pipelines
-from tests.oracle import assert_matches, inputs, results
+from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid, clustering, dispatch, eager, ops, tree
 from vidattn.patterns import Groups
-
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def cluster(**options):

@@ -13,10 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
 from tests import oracle
-from tests.oracle import assert_matches, chunk_labels, inputs, results
+from tests.oracle import ANYWHERE, assert_matches, chunk_labels, inputs, results
 from vidattn import Grid, dispatch, fixed_patterns, ops
 
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 SPARSE = {
     "tile": {"type": "tile", "window": (1, 2, 1), "chunk": (2, 4, 8)},
     "radial": {"type": "radial", "band": 0.5, "chunk": (2, 4, 8)},

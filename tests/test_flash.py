@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests import oracle
-from tests.oracle import assert_matches, inputs, results
+from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import compat
 from vidattn.compat import flash_attn_func, flash_attn_varlen_func, probabilities
 
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 # One setting of heads for most tests: each other one is compiled anew on a GPU.
 grouped = partial(inputs, heads=2, key_heads=1)
 

@@ -9,10 +9,8 @@ from diffusers.models import attention_dispatch
 from transformers import MistralConfig, MistralModel
 from transformers import modeling_flash_attention_utils as flash_utils
 
-from tests.oracle import assert_matches, inputs
+from tests.oracle import ANYWHERE, assert_matches, inputs
 from vidattn import compat
-
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 import vidattn
 from tests import oracle
+from tests.oracle import ANYWHERE
 from vidattn import Grid, SelfAttention
 
 pytestmark = pytest.mark.filterwarnings("ignore:softpick gives other results")
 
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 GRID = Grid(3, 5, 7, start=4)
 SPARSE = {"type": "bsa", "sparsity": 0.5, "chunk": [1, 4, 4]}
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
 from tests import oracle
-from tests.oracle import assert_matches, inputs, results
+from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid, dispatch
 from vidattn.eager import slabs
 
@@ -79,9 +79,6 @@ class Recorder(TorchDispatchMode):
         if func.namespace == "vidattn":
             self.calls.setdefault(func, args)
         return func(*args, **(kwargs or {}))
-
-
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @each_call

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 import vidattn
 from tests import oracle
-from tests.oracle import assert_matches, inputs, results
+from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import normalizers
 from vidattn.compat import parallel_softpick_attn
 
 pytestmark = pytest.mark.filterwarnings("ignore:softpick gives other results")
 
-ANYWHERE = "cuda" if torch.cuda.is_available() else "cpu"
 grouped = partial(inputs, heads=2, key_heads=1)
 
 
