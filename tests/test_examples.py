@@ -129,23 +129,10 @@ def test_training_writes_a_flat_folder(demo_folder):
 
 
 def test_fine_tuning_lowers_the_held_out_loss_under_each_config(demo_folder, tmp_path, capsys):
+    sizes = ["--batch", 8, "--held-out", 32, "--steps", 32]
     before = {}
     for config in ("dense", "bsa", "bsa-warmup"):
-        run(
-            train,
-            "--init",
-            demo_folder,
-            "--config",
-            config,
-            "--batch",
-            8,
-            "--held-out",
-            32,
-            "--steps",
-            32,
-            "--output",
-            tmp_path,
-        )
+        run(train, "--init", demo_folder, "--config", config, *sizes, "--output", tmp_path)
         printed = capsys.readouterr().out
         before[config] = figure("held-out loss before:", printed)
         assert figure("held-out loss:", printed) < before[config]
