@@ -25,6 +25,7 @@ from video_output import write_strips
 
 import vidattn
 from vidattn.cli import one_line_errors, positive_int
+from vidattn.diffusers.loading import default_device
 
 WARMUP_SHARE, DECAY_SHARE = 0.03, 0.7
 REPORT_EVERY = 50
@@ -161,7 +162,7 @@ def write_samples(folder: Path, config: str, device: str) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = default_device()
     if device == "cuda":
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")

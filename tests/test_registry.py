@@ -12,12 +12,11 @@ from pydantic import Field
 from torch.nn import functional as F
 
 import vidattn
+from tests.oracle import ANYWHERE
 from vidattn import ConfigError, registry
 
 if TYPE_CHECKING:
     from decimal import Decimal
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @dataclasses.dataclass
@@ -166,7 +165,7 @@ def test_importing_loads_neither_diffusers_nor_triton():
 def _qkv(kv_heads=4, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     shapes = (2, 9, 4, 16), (2, 11, kv_heads, 16), (2, 11, kv_heads, 16)
-    return [torch.randn(shape, generator=generator).to(DEVICE, dtype).requires_grad_() for shape in shapes]
+    return [torch.randn(shape, generator=generator).to(ANYWHERE, dtype).requires_grad_() for shape in shapes]
 
 
 def _sdpa(q, k, v, **options):
@@ -178,7 +177,7 @@ def _sdpa(q, k, v, **options):
 @pytest.mark.parametrize("masked", [False, True])
 def test_dense_is_sdpa_bit_for_bit(dtype, kv_heads, masked):
     q, k, v = _qkv(kv_heads, dtype)
-    key_mask = torch.arange(22, device=DEVICE).view(2, 11) % 3 > 0 if masked else None
+    key_mask = torch.arange(22, device=ANYWHERE).view(2, 11) % 3 > 0 if masked else None
     mask = key_mask[:, None, None] if masked else None
     out = vidattn.build({"type": "dense"})(q, k, v, grid=(1, 3, 3), key_mask=key_mask, scale=0.3)
     assert torch.equal(out, _sdpa(q, k, v, attn_mask=mask, scale=0.3, enable_gqa=kv_heads < 4))
@@ -187,7 +186,7 @@ def test_dense_is_sdpa_bit_for_bit(dtype, kv_heads, masked):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_dense_ignores_masked_keys_whatever_they_hold(dtype):
     q, k, v = _qkv(2, dtype)
-    key_mask = torch.arange(11, device=DEVICE) < torch.tensor([[5], [0]], device=DEVICE)
+    key_mask = torch.arange(11, device=ANYWHERE) < torch.tensor([[5], [0]], device=ANYWHERE)
     with torch.no_grad():
         k[~key_mask], v[~key_mask] = torch.nan, torch.inf
     out = vidattn.build({"type": "dense"})(q, k, v, key_mask=key_mask)
@@ -206,4 +205,4 @@ def test_dense_checks_its_input():
     with pytest.raises(ValueError, match=r"^key_grid .* needs 12 tokens"):
         dense(q, k, v, key_grid=(1, 2, 6))
     with pytest.raises(TypeError, match="key_mask must be bool"):
-        dense(q, k, v, key_mask=torch.ones(2, 11, device=DEVICE))
+        dense(q, k, v, key_mask=torch.ones(2, 11, device=ANYWHERE))

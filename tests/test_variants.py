@@ -7,7 +7,7 @@ import torch
 
 import vidattn
 from tests import oracle
-from tests.oracle import assert_matches, inputs
+from tests.oracle import ANYWHERE, assert_matches, inputs
 from vidattn import Grid
 from vidattn.registry import VARIANTS
 
@@ -33,17 +33,16 @@ def used_keys(layer, q, k):
 @pytest.mark.parametrize("name", sorted(VARIANTS))
 def test_equals_the_oracle(poison, name):
     """On this machine's own back end: each variant's own tests also run it through Triton's slow interpreter."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     cases = ALL_KEYS | SOME_KEYS
     assert name in cases, f"the variant {name} needs a case here"
-    q, k, v = inputs(device, LENGTH, heads=4, key_heads=2, size=16)
+    q, k, v = inputs(ANYWHERE, LENGTH, heads=4, key_heads=2, size=16)
     q = q / 2  # No weight rounds to 0.
-    key_mask = (torch.rand(1, LENGTH, generator=torch.Generator().manual_seed(4)) < 0.8).to(device)
+    key_mask = (torch.rand(1, LENGTH, generator=torch.Generator().manual_seed(4)) < 0.8).to(ANYWHERE)
     layer = partial(vidattn.build({"type": name, **cases[name]}), grid=GRID, key_mask=key_mask)
     allowed = valid = key_mask[:, None, None].expand(1, 4, LENGTH, LENGTH)
     if name in SOME_KEYS:
         allowed = used_keys(layer, q, k)
-        video = torch.zeros(LENGTH, dtype=torch.bool, device=device)
+        video = torch.zeros(LENGTH, dtype=torch.bool, device=ANYWHERE)
         video[GRID.start : GRID.start + GRID.tokens] = True
         sparse = video[:, None] & video
         assert torch.equal(allowed & ~sparse, valid & ~sparse), "context is always kept"

@@ -11,7 +11,8 @@ import diffusers
 import torch
 from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from tests.oracle import ANYWHERE
+
 BATCH, CHANNELS, TEXT, TEXT_DIM = 2, 4, 7, 16
 VALID_TEXT = (5, 3)
 GRID = (3, 4, 6)
@@ -31,7 +32,7 @@ def to_device(value):
         return {key: to_device(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return type(value)(map(to_device, value))
-    return value.to(DEVICE) if isinstance(value, torch.Tensor) else value
+    return value.to(ANYWHERE) if isinstance(value, torch.Tensor) else value
 
 
 def _model(build):
@@ -47,7 +48,7 @@ def _model(build):
             shared = dict(encoder_hidden_states=random_text(), timestep=torch.full((BATCH,), 500.0), return_dict=False)
         taken = inspect.signature(model.forward).parameters
         shared = {name: value for name, value in shared.items() if name in taken}
-        return model.eval().to(DEVICE), to_device(shared | inputs)
+        return model.eval().to(ANYWHERE), to_device(shared | inputs)
 
     MODELS[build.__name__] = seeded
     return seeded
@@ -91,10 +92,7 @@ def wan_token_timesteps(t, h, w):
 def hunyuan(t, h, w, **config):
     """One block of each kind."""
     model = diffusers.HunyuanVideoTransformer3DModel(
-        **_SIZE | dict(num_layers=1, num_single_layers=1, num_refiner_layers=1, mlp_ratio=1.0) | config,
-        text_embed_dim=TEXT_DIM,
-        pooled_projection_dim=8,
-        rope_axes_dim=(8, 12, 12),
+        **_HUNYUAN | dict(num_layers=1, num_single_layers=1, num_refiner_layers=1, pooled_projection_dim=8) | config
     )
     return model, dict(
         hidden_states=_latents(t, h, w),

@@ -5,9 +5,9 @@ import functools
 import diffusers
 import torch
 
+from tests.oracle import ANYWHERE
 from tests.tiny_models import (
     CHANNELS,
-    DEVICE,
     cogvideox,
     cogvideox_15,
     hunyuan,
@@ -35,7 +35,7 @@ def _pipeline(build):
             pipe, arguments = build()
             shared = dict(prompt_embeds=random_text(1), negative_prompt_embeds=random_text(1), num_inference_steps=4)
         pipe.set_progress_bar_config(disable=True)
-        return pipe.to(DEVICE), to_device(shared | dict(output_type="latent") | arguments)
+        return pipe.to(ANYWHERE), to_device(shared | dict(output_type="latent") | arguments)
 
     PIPELINES[build.__name__.removesuffix("_pipeline")] = seeded
     return seeded

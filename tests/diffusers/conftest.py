@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.diffusers import probes
-from tests.tiny_models import DEVICE
+from tests.oracle import ANYWHERE
 from vidattn import dispatch
 from vidattn.registry import VARIANTS
 
@@ -17,7 +17,7 @@ def _probes(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    backend, watcher = dispatch.backend_for(torch.device(DEVICE)), probes.Launches()
+    backend, watcher = dispatch.backend_for(torch.device(ANYWHERE)), probes.Launches()
     for kind in ("forward", "backward"):
         monkeypatch.setattr(backend, kind, watcher.watch(getattr(backend, kind), kind))
     return watcher

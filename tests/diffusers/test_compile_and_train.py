@@ -7,7 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import vidattn
 from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SPARSE, fingerprint, marking, run, video
-from tests.tiny_models import DEVICE, MODELS
+from tests.oracle import ANYWHERE
+from tests.tiny_models import MODELS
 from tests.tiny_pipelines import generate
 from vidattn.registry import VARIANTS
 
@@ -109,7 +110,7 @@ def _gradients(model, batches, autocast=False):
     loss = 0
     for step, inputs in enumerate(batches):
         vidattn.set_step(model, len(batches) - 1 - step, len(batches))
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        with torch.autocast(ANYWHERE, torch.bfloat16, enabled=autocast):
             loss = loss + video(model, inputs).float().square().mean()
     loss.backward()
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
@@ -152,7 +153,7 @@ def _flat(gradients):
 
 
 def _checkerboard(blocks):
-    numbers = torch.arange(blocks, device=DEVICE)
+    numbers = torch.arange(blocks, device=ANYWHERE)
     return ((numbers[:, None] + numbers) % 2 == 0)[None, None]
 
 
@@ -168,7 +169,7 @@ def test_autocast_and_checkpointing_give_the_gradients_of_stock_under_the_same_m
 
     def gradients(autocast):
         model.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        with torch.autocast(ANYWHERE, torch.bfloat16, enabled=autocast):
             out = model(**inputs)[0]
         out.float().square().mean().backward()
         return _flat({name: parameter.grad for name, parameter in model.named_parameters() if ".attn1." in name})

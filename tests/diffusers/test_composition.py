@@ -9,7 +9,8 @@ import torch
 import vidattn
 from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SPARSE, fingerprint, run
-from tests.tiny_models import DEVICE, MODELS
+from tests.oracle import ANYWHERE
+from tests.tiny_models import MODELS
 from tests.tiny_pipelines import PIPELINES, generate
 
 # Wan's four guided steps call its two layers 16 times, and the first step is dense.
@@ -17,7 +18,7 @@ WARMUP = {"attention": SPARSE, "overrides": [{"steps": {"first": 1}, "attention"
 GENERATION = {"forward": 12}
 
 # The GPU's fp32 kernels multiply in tf32.
-CLOSE = dict(atol=2e-3 if DEVICE == "cuda" else 2e-5, rtol=0)
+CLOSE = dict(atol=2e-3 if ANYWHERE == "cuda" else 2e-5, rtol=0)
 
 either_order = pytest.mark.parametrize("order", ["before", "after"])
 
@@ -42,21 +43,21 @@ def sparse_latents():
 
 
 def _model_offload(pipe):
-    pipe.enable_model_cpu_offload(device=DEVICE)
+    pipe.enable_model_cpu_offload(device=ANYWHERE)
 
 
 def _sequential_offload(pipe):
     """What `enable_sequential_cpu_offload` does. That asks for the device cpu:0 without a GPU, which fails."""
     for model in (pipe.vae, pipe.transformer):
-        accelerate.cpu_offload(model, torch.device(DEVICE), offload_buffers=True)
+        accelerate.cpu_offload(model, torch.device(ANYWHERE), offload_buffers=True)
 
 
 def _block_offload(pipe):
-    pipe.transformer.enable_group_offload(torch.device(DEVICE), offload_type="block_level", num_blocks_per_group=1)
+    pipe.transformer.enable_group_offload(torch.device(ANYWHERE), offload_type="block_level", num_blocks_per_group=1)
 
 
 def _leaf_offload(pipe):
-    pipe.transformer.enable_group_offload(torch.device(DEVICE), offload_type="leaf_level")
+    pipe.transformer.enable_group_offload(torch.device(ANYWHERE), offload_type="leaf_level")
 
 
 @either_order
@@ -76,7 +77,7 @@ def test_lora_equals_its_weights_merged_by_hand(order, sparse_latents, launches)
     for name in (f"blocks.{number}.attn1.to_{part}" for number in (0, 1) for part in "qv"):
         down, up = (0.2 * torch.randn(shape, generator=generator) for shape in [(2, 64), (64, 2)])
         weights |= {f"transformer.{name}.lora_A.weight": down, f"transformer.{name}.lora_B.weight": up}
-        merged.get_submodule(name).weight.data += (up @ down).to(DEVICE)
+        merged.get_submodule(name).weight.data += (up @ down).to(ANYWHERE)
     _apply_and(lambda pipe: pipe.load_lora_weights(weights), order, pipe, WARMUP)
     assert (generate(pipe, arguments) - sparse_latents).abs().max() > 1e-2
     assert launches.take() == GENERATION
@@ -188,7 +189,7 @@ def test_stock_diffusers_loads_a_saved_pipeline(tmp_path, sparse_latents, launch
     assert torch.equal(generate(pipe, arguments), sparse_latents)
     assert launches.take() == GENERATION
     assert not any(b"vidattn" in path.read_bytes() for path in tmp_path.rglob("*.*"))
-    loaded = diffusers.WanPipeline.from_pretrained(tmp_path, tokenizer=None, text_encoder=None).to(DEVICE)
+    loaded = diffusers.WanPipeline.from_pretrained(tmp_path, tokenizer=None, text_encoder=None).to(ANYWHERE)
     torch.testing.assert_close(generate(loaded, arguments), stock)
     assert launches.take() == {}
 

@@ -12,6 +12,7 @@ import torch
 import vidattn
 from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import fingerprint, marking, recording, run, tags
+from tests.oracle import ANYWHERE
 from vidattn import ConfigError
 
 
@@ -165,11 +166,11 @@ def _fuse(model):
 
 
 def _group_offload(model):
-    model.enable_group_offload(torch.device(tiny_models.DEVICE), offload_type="block_level", num_blocks_per_group=1)
+    model.enable_group_offload(torch.device(ANYWHERE), offload_type="block_level", num_blocks_per_group=1)
 
 
 def _sequential_offload(model):
-    pytest.importorskip("accelerate").cpu_offload(model, torch.device(tiny_models.DEVICE))
+    pytest.importorskip("accelerate").cpu_offload(model, torch.device(ANYWHERE))
 
 
 @pytest.mark.parametrize("change", [_lora, _fuse, _group_offload, _sequential_offload])

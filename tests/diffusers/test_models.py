@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vidattn
 from tests import tiny_models
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, recording, run, tags
-from tests.tiny_models import DEVICE, GRID, MODELS, TEXT, VALID_TEXT
+from tests.oracle import ANYWHERE
+from tests.tiny_models import GRID, MODELS, TEXT, VALID_TEXT
 from vidattn import Grid
 from vidattn.diffusers.families import FAMILIES, REFUSED, family_of
 
@@ -59,7 +60,7 @@ def test_dense_equals_stock_and_remove_leaves_no_trace(name):
     model, inputs = MODELS[name]()
     stock, before, keys = run(model, inputs), fingerprint(model), list(model.state_dict())
     vidattn.apply(model, "dense")
-    if DEVICE == "cuda" and name in ("allegro", "hunyuan_15", "hunyuan_15_image"):
+    if ANYWHERE == "cuda" and name in ("allegro", "hunyuan_15", "hunyuan_15_image"):
         torch.testing.assert_close(run(model, inputs), stock)  # SDPA chooses its kernel by the form of the mask.
     else:
         assert torch.equal(run(model, inputs), stock)
@@ -119,7 +120,7 @@ def test_the_grid_holds_the_video_in_frame_row_column_order(name, grid):
         return SEEN[0]
 
     count = math.prod(grid)
-    numbers, corners = torch.arange(1, count + 1, device=DEVICE), _corners(name, inputs, grid)
+    numbers, corners = torch.arange(1, count + 1, device=ANYWHERE), _corners(name, inputs, grid)
     calls = [first_call()]
     for bit in range(count.bit_length()):
         corners += (numbers >> bit & 1).view(grid)
@@ -147,7 +148,7 @@ def test_bsa_equals_stock_until_it_is_sparse(name):
     model, inputs = MODELS[name]((5, 9, 10))
     stock = run(model, inputs)
     vidattn.apply(model, {"type": "bsa", "sparsity": 0})
-    torch.testing.assert_close(run(model, inputs), stock, atol=2e-3 if DEVICE == "cuda" else 2e-5, rtol=0)
+    torch.testing.assert_close(run(model, inputs), stock, atol=2e-3 if ANYWHERE == "cuda" else 2e-5, rtol=0)
     exact = run(model, inputs)
     vidattn.apply(model, "bsa")
     sparse = run(model, inputs)
@@ -158,10 +159,10 @@ def test_bsa_equals_stock_until_it_is_sparse(name):
 @every_family
 def test_autocast_reaches_the_variant(name):
     model, inputs = MODELS[name]()
-    with torch.autocast(DEVICE, torch.bfloat16):
+    with torch.autocast(ANYWHERE, torch.bfloat16):
         stock = run(model, inputs)
         vidattn.apply(model, recording())
-        torch.testing.assert_close(run(model, inputs), stock, atol=0.05 if DEVICE == "cuda" else 0, rtol=0)
+        torch.testing.assert_close(run(model, inputs), stock, atol=0.05 if ANYWHERE == "cuda" else 0, rtol=0)
     assert {seen.q.dtype for seen in SEEN} == {torch.bfloat16}
 
 
@@ -178,7 +179,9 @@ def _ltx_at(times):
     model, inputs = tiny_models.ltx((len(times), 2, 3))
     coordinates = torch.cartesian_prod(torch.tensor(times).float(), torch.arange(2.0) * 32, torch.arange(3.0) * 32)
     vidattn.apply(model, recording())
-    return model, inputs | dict(num_frames=1, height=1, width=1, video_coords=coordinates.T.repeat(2, 1, 1).to(DEVICE))
+    return model, inputs | dict(
+        num_frames=1, height=1, width=1, video_coords=coordinates.T.repeat(2, 1, 1).to(ANYWHERE)
+    )
 
 
 @pytest.mark.parametrize(
@@ -264,7 +267,7 @@ def test_motif_decoder_layers_have_the_encoded_video_as_context():
 @pytest.mark.parametrize(("mask", "calls"), [(None, "a"), ([0.0, 1.0], "aa")])
 def test_ltx_2_guidance_may_skip_a_layer(mask, calls):
     model, inputs = tiny_models.ltx_2(perturbed_attn=True)
-    mask = mask and torch.tensor(mask, device=DEVICE)
+    mask = mask and torch.tensor(mask, device=ANYWHERE)
     inputs |= dict(spatio_temporal_guidance_blocks=[1], perturbation_mask=mask)
     stock = run(model, inputs)
     vidattn.apply(model, recording("a"))

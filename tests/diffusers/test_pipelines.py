@@ -10,6 +10,7 @@ import torch
 import vidattn
 from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SEEN, recording, run, tags
+from tests.oracle import ANYWHERE
 from tests.tiny_models import GRID, TEXT
 from tests.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid
@@ -87,7 +88,7 @@ def test_a_timestep_rounded_to_bf16_finds_its_step_in_a_hand_written_loop():
     _, inputs = tiny_models.cogvideox()
     vidattn.apply(pipe, BY_STEP)
     pipe.scheduler.set_timesteps(7)
-    for timestep in pipe.scheduler.timesteps.to(tiny_models.DEVICE, torch.bfloat16):
+    for timestep in pipe.scheduler.timesteps.to(ANYWHERE, torch.bfloat16):
         run(pipe.transformer, inputs | dict(timestep=timestep.expand(2)))
     assert tags() == "0123456"
 
@@ -105,7 +106,7 @@ def test_the_first_step_is_found_whatever_the_model_is_given_for_a_timestep(name
     pipe = diffusers.DiffusionPipeline()
     pipe.transformer, pipe.scheduler = model, scheduler()
     vidattn.apply(pipe, BY_STEP)
-    pipe.scheduler.set_timesteps(5, device=tiny_models.DEVICE)
+    pipe.scheduler.set_timesteps(5, device=ANYWHERE)
     for t in pipe.scheduler.timesteps[:3]:
         out = run(model, inputs if timestep is None else inputs | dict(timestep=timestep(t)))
         pipe.scheduler.step(out, t, out)

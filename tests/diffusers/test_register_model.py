@@ -9,7 +9,8 @@ from torch import nn
 import vidattn
 from tests import tiny_models
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, recording, run
-from tests.tiny_models import DEVICE, GRID
+from tests.oracle import ANYWHERE
+from tests.tiny_models import GRID
 from vidattn import Grid
 from vidattn.diffusers.families import FAMILIES
 
@@ -58,7 +59,7 @@ def _grid(model, inputs):
 
 def _plain(kind=Plain, layers=lambda model: model.layers, grid=_grid):
     vidattn.register_model(Plain, layers=layers, grid=grid)
-    return kind().to(DEVICE), dict(clip=torch.randn(2, *GRID, 32, device=DEVICE))
+    return kind().to(ANYWHERE), dict(clip=torch.randn(2, *GRID, 32, device=ANYWHERE))
 
 
 @pytest.mark.parametrize("kind", [Plain, Derived])
