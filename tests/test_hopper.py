@@ -21,7 +21,7 @@ def random_pattern(batch, heads, queries, keys, blocks):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("blocks", [(128, 128), (64, 256)], ids=str)
+@pytest.mark.parametrize("blocks", [(128, 128), (64, 256), (128, 64)], ids=str)
 def test_blocks(poison, size, blocks):
     pattern, allowed = random_pattern(2, 4, 1500, 1333, blocks)
     key_mask = torch.arange(1333, device="cuda") < torch.tensor([[1333], [700]], device="cuda")
@@ -61,8 +61,54 @@ def test_unequal_head_sizes(poison, dtype, size, value_size):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_more_tiles_than_multiprocessors(poison, size):
+@pytest.mark.parametrize(("block", "key_heads"), [(128, 200), (128, 100), (64, 200)])
+def test_more_tiles_than_multiprocessors(poison, size, block, key_heads):
     """Resident programs then take several, of any length, none included."""
-    pattern, allowed = random_pattern(1, 200, 390, 260, (128, 128))
-    tensors = inputs("cuda", 390, 260, heads=200, size=size, dtype=torch.bfloat16)
+    pattern, allowed = random_pattern(1, 200, 390, 260, (block, block))
+    tensors = inputs("cuda", 390, 260, heads=200, key_heads=key_heads, size=size, dtype=torch.bfloat16)
     assert_matches(partial(vidattn.attention, pattern=pattern), partial(oracle.attention, allowed=allowed), tensors)
+
+
+def rising_logits(top, size, dtype=torch.half):
+    """Every second query's logits climb to about `top` along the keys, and so outgrow the maximum kept for them."""
+    q, k, v = inputs("cuda", 200, 1100, size=size, dtype=dtype)
+    q[..., 0] = 0
+    q[:, ::2, :, 0] = size**0.5
+    k[..., 0] = torch.linspace(0, top, 1100, device="cuda")[:, None]
+    return [q, k, v]
+
+
+@pytest.mark.parametrize("top", [5, 12, 60, 2000])
+@pytest.mark.parametrize(("size", "dtype"), [(64, torch.half), (128, torch.bfloat16)], ids=str)
+def test_rising_logits(poison, top, size, dtype):
+    assert_matches(vidattn.attention, oracle.attention, rising_logits(top, size, dtype))
+
+
+@pytest.mark.filterwarnings("ignore:softpick")
+@pytest.mark.parametrize("eps", [1e-6, 20.0])
+def test_softpick_on_rising_logits(poison, eps):
+    tensors = rising_logits(12, 64)
+    out = vidattn.build({"type": "softpick", "eps": eps})(*tensors)
+    exact = oracle.attention(*(x.double() for x in tensors), softpick=eps)
+    assert (out - exact).abs().max() <= oracle.FLOOR[torch.half]
+
+
+def test_a_row_does_not_depend_on_its_neighbours():
+    q, k, v = rising_logits(60, 64)
+    calm = q.clone()
+    calm[..., 0] = 0
+    assert torch.equal(vidattn.attention(q, k, v)[:, 1::2], vidattn.attention(calm, k, v)[:, 1::2])
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("blocks", [(128, 128), (64, 128), (64, 64)], ids=str)
+def test_no_run_drops_a_tile(size, blocks):
+    """Which program takes which tile depends on timing. Only dq may show that, and only in its rounding."""
+    pattern, _ = random_pattern(1, 24, 1024, 4096, blocks)
+    pattern.keep[..., 5] = False
+    attend, tensors = partial(vidattn.attention, pattern=pattern), inputs("cuda", 1024, 4096, heads=24, size=size)
+    first = results(attend, tensors)
+    for _ in range(10):
+        out, q_grad, k_grad, v_grad = results(attend, tensors)
+        assert torch.equal(out, first[0]) and torch.equal(k_grad, first[2]) and torch.equal(v_grad, first[3])
+        torch.testing.assert_close(q_grad, first[1], rtol=1e-3, atol=1e-5)

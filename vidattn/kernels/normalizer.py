@@ -63,6 +63,16 @@ def first_max(zeros: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rectify(powers: tl.tensor, row_max: tl.tensor, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From 2^(logit - row_max) to the weights, and the terms of the sum that normalises them."""
+    terms = powers
+    if cfg.softpick:
+        powers -= tl.exp2(-row_max)[:, None]
+        powers, terms = tl.maximum(powers, 0.0), tl.abs(powers)
+    return powers, terms
+
+
+@triton.jit
 def advance(
     scores: tl.tensor,
     row_max: tl.tensor,
@@ -78,15 +88,10 @@ def advance(
     exponent = factors.exponent if units is None else factors.exponent * units
     top = tl.max(scores, 1) * exponent
     new_max = tl.maximum(row_max, top - _WEIGHT_BITS if cfg.span else top)
-    weights = tl.exp2(scores * (exponent if units is None else tl.expand_dims(exponent, 1)) - new_max[:, None])
+    powers = tl.exp2(scores * (exponent if units is None else tl.expand_dims(exponent, 1)) - new_max[:, None])
     shrink = tl.exp2(row_max - new_max)
-    if cfg.softpick:
-        weights -= tl.exp2(-new_max)[:, None]
-        total = total * shrink + tl.sum(tl.abs(weights), 1)
-        weights = tl.maximum(weights, 0.0)
-    else:
-        total = total * shrink + tl.sum(weights, 1)
-    return weights, shrink, new_max, total
+    weights, terms = rectify(powers, new_max, cfg)
+    return weights, shrink, new_max, total * shrink + tl.sum(terms, 1)
 
 
 @triton.jit
@@ -112,7 +117,7 @@ def recover(scores: tl.tensor, log_sum: tl.tensor, factors: Factors, cfg: tl.con
 @triton.jit
 def logit_grads(slopes: tl.tensor, weight_grads: tl.tensor, delta: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     if cfg.softpick:
-        weight_grads = tl.where(slopes > 0.0, weight_grads, 0.0)
+        return tl.maximum(slopes, 0.0) * weight_grads - slopes * delta
     return slopes * (weight_grads - delta)
 
 

@@ -1,6 +1,6 @@
 """The Hopper forward kernel: one warp loads keys and values, and each warpgroup attends for 64 queries.
 
-A warpgroup issues the next Q.K together with the last P.V, and normalises while P.V runs, as in
+A warpgroup issues the next Q.K together with the last P.V, and normalises while the other's products run, as in
 FlashAttention-3 (Shah et al., 2024). Programs stay on their multiprocessor and take tile after tile from a counter,
 so that the next tile's loads overlap the end of the last.
 """
@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from vidattn.kernels import settings
+from vidattn.kernels.hopper.online import catch_up, leeway_of, raised, scale_rows, thread_sums, weigh
 from vidattn.kernels.hopper.ring import (
     Ring,
     acquire,
@@ -24,11 +25,19 @@ from vidattn.kernels.hopper.ring import (
     make_ring,
     receive,
     release,
-    send,
+    take_task,
+)
+from vidattn.kernels.hopper.warpgroup import (
+    any_above,
+    await_turn,
+    memory_layout,
+    operand_layout,
+    pass_turn,
+    product_layout,
 )
 from vidattn.kernels.launch import prepare
 from vidattn.kernels.memory import Rows, load_rows, reveal, rows_of, store_rows
-from vidattn.kernels.normalizer import Factors, advance, cap, finish, first_max
+from vidattn.kernels.normalizer import Factors, cap, finish, first_max
 from vidattn.kernels.settings import Tiles
 from vidattn.kernels.traversal import (
     Place,
@@ -44,8 +53,6 @@ from vidattn.kernels.traversal import (
     step_start,
 )
 from vidattn.patterns import Problem
-
-TILES = Tiles(own=128, step=128, warps=4, stages=2)
 
 
 class _Pipes(NamedTuple):
@@ -69,12 +76,11 @@ def _load(
     while task < tasks:
         at = place_of(task, sizes, tables, cfg)
         walk = plan(at, at.head, sizes, tables, cfg)
+        task = take_task(pipes.tasks, turn, taken)
         for step in range(walk.steps):
             first = step_start(walk, step, cfg)
             fill(pipes.keys, done + step, k, at.batch, at.key_head, first)
             fill(pipes.value_tiles, done + step, v, at.batch, at.key_head, first)
-        task = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed")
-        send(pipes.tasks, turn, task)
         turn, done = turn + 1, done + walk.steps
 
 
@@ -85,40 +91,45 @@ def _follow(
     done: gl.tensor,
     at: Place,
     walk: Walk,
+    leeway: gl.tensor,
     sizes: Sizes,
     tables: Tables,
     factors: Factors,
-    offset: gl.constexpr,
+    group: gl.constexpr,
     cfg: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """The output and the log-sums of a warpgroup's rows. The rings have already served `done` steps."""
-    score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cfg.step, 16])
-    out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cfg.value_width, 16])
-    weight_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
-    out_rows: gl.constexpr = gl.SliceLayout(1, out_layout)
-    dtype: gl.constexpr = query.dtype
+) -> tuple[gl.tensor, ...]:
+    """A walk, all but its last P.V: that step's weights, and each row's maximum, sums and output so far.
 
+    The rings have already served `done` steps.
+    """
+    layout: gl.constexpr = product_layout(cfg.step)
     keys, values = pipes.keys, pipes.value_tiles
-    rows = at.first + offset + gl.arange(0, 64, gl.SliceLayout(1, score_layout))
-    columns = gl.arange(0, cfg.step, gl.SliceLayout(0, score_layout))
-    unused = gl.zeros([64, cfg.step], gl.float32, score_layout)
-    total = gl.zeros([64], gl.float32, gl.SliceLayout(1, score_layout))
-    row_max = first_max(total, cfg)
-    acc = gl.zeros([64, cfg.value_width], gl.float32, out_layout)
+    rows = at.first + 64 * group + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    columns = gl.arange(0, cfg.step, gl.SliceLayout(0, layout))
+    unused = gl.zeros([64, cfg.step], gl.float32, layout)
+    exact, total = unused, thread_sums(unused)
+    row_max = first_max(gl.zeros([64], gl.float32, gl.SliceLayout(1, layout)), cfg)
+    acc = gl.zeros([64, cfg.value_width], gl.float32, product_layout(cfg.value_width))
     if walk.steps > 0:
-        scores = warpgroup_mma(query, acquire(keys, done).permute((1, 0)), unused, use_acc=False, is_async=True)
-        scores = cap(warpgroup_mma_wait(0, deps=[scores]), factors, cfg)
+        key = acquire(keys, done).permute((1, 0))
+        await_turn(group, cfg)
+        product = warpgroup_mma(query, key, unused, use_acc=False, is_async=True)
+        pass_turn(group, cfg)
+        scores = cap(warpgroup_mma_wait(0, deps=[product]), factors, cfg)
         release(keys, done)
         if walk.edges > 0:
             scores = mask_edge(scores, at, rows, step_start(walk, 0, cfg) + columns, sizes, tables, factors, cfg)
-        exact, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
+        row_max = raised(row_max, scores, factors)
+        exact, total = weigh(scores, row_max, factors, cfg)
         for edge in gl.static_range(1, -1, -1):
             for step in range(1 if edge else gl.maximum(walk.edges, 1), walk.edges if edge else walk.steps):
                 # Rounding here, not at the step's end: 16-bit values carried round a loop get unpacked and repacked.
-                weights = gl.convert_layout(exact.to(dtype), weight_layout)
-                key = acquire(keys, done + step).permute((1, 0))
+                weights = gl.convert_layout(exact.to(query.dtype), operand_layout(cfg.value_width))
+                key, value = acquire(keys, done + step).permute((1, 0)), acquire(values, done + step - 1)
+                await_turn(group, cfg)
                 product = warpgroup_mma(query, key, unused, use_acc=False, is_async=True)
-                summing = warpgroup_mma(weights, acquire(values, done + step - 1), acc, is_async=True)
+                summing = warpgroup_mma(weights, value, acc, is_async=True)
+                pass_turn(group, cfg)
                 if edge and cfg.fill_group:
                     # One key for each thread, while the products run. In the scores' layout, each would take 32.
                     spread = step_start(walk, step, cfg) + gl.arange(0, cfg.step, gl.BlockedLayout([1], [32], [4], [0]))
@@ -131,16 +142,16 @@ def _follow(
                 elif edge:
                     keys_here = step_start(walk, step, cfg) + columns
                     scores = mask_edge(scores, at, rows, keys_here, sizes, tables, factors, cfg)
-                exact, shrink, row_max, total = advance(scores, row_max, total, factors, cfg)
+                exact, sums = weigh(scores, row_max, factors, cfg)
+                outgrown = any_above(sums, leeway)
                 acc, weights = warpgroup_mma_wait(0, deps=[summing, weights])
                 release(values, done + step - 1)
-                acc *= gl.convert_layout(shrink, out_rows)[:, None]
-        last = gl.convert_layout(exact.to(dtype), weight_layout)
-        acc = warpgroup_mma(last, acquire(values, done + walk.steps - 1), acc, is_async=True)
-        acc, last = warpgroup_mma_wait(0, deps=[acc, last])
-        release(values, done + walk.steps - 1)
-    inverse, log_sum = finish(row_max, total, factors)
-    return (acc * gl.convert_layout(inverse, out_rows)[:, None]).to(dtype), log_sum
+                if outgrown:
+                    row_max, shrink = catch_up(scores, row_max, sums, leeway, factors)
+                    exact, sums = weigh(scores, row_max, factors, cfg)
+                    total, acc = scale_rows(total, shrink), scale_rows(acc, shrink)
+                total += sums
+    return exact, row_max, total, acc
 
 
 @gluon.jit
@@ -150,39 +161,52 @@ def _attend(
     lse: gl.tensor,
     pipes: _Pipes,
     tasks: gl.tensor,
+    leeway: gl.tensor,
     sizes: Sizes,
     tables: Tables,
     factors: Factors,
-    offset: gl.constexpr,
+    group: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    rows = offset + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    layout: gl.constexpr = memory_layout(cfg.value_width)
+    rows = 64 * group + gl.arange(0, 64, gl.SliceLayout(1, layout))
     dims = gl.arange(0, cfg.head_width, gl.SliceLayout(0, layout))
     value_dims = gl.arange(0, cfg.value_width, gl.SliceLayout(0, layout))
     task, turn, done = gl.program_id(0), 0, 0
-    start = place_of(task, sizes, tables, cfg)
-    wanted, present = query_tokens(start, start.first + rows, tables, cfg)
-    gathered = load_rows(q, start.batch, start.head, wanted, present, dims, cfg.head_size)
+    at = place_of(task, sizes, tables, cfg)
+    tokens, live = query_tokens(at, at.first + rows, tables, cfg)
+    gathered = load_rows(q, at.batch, at.head, tokens, live, dims, cfg.head_size)
     query = gl.allocate_shared_memory(gathered.dtype, gathered.shape, gl.NVMMASharedLayout(128, 16), gathered)
+    if group == 1:
+        pass_turn(group, cfg)
     while task < tasks:
-        at = place_of(task, sizes, tables, cfg)
         walk = plan(at, at.head, sizes, tables, cfg)
         fence_async_shared()
         barrier()
-        result, log_sum = _follow(query, pipes, done, at, walk, sizes, tables, factors, offset, cfg)
-
-        # The next queries are on their way while these results leave.
         task = receive(pipes.tasks, turn)
         upcoming = place_of(gl.minimum(task, tasks - 1), sizes, tables, cfg)
         next_tokens, next_live = query_tokens(upcoming, upcoming.first + rows, tables, cfg)
-        tokens, live = query_tokens(at, at.first + rows, tables, cfg)
+        exact, row_max, total, acc = _follow(query, pipes, done, at, walk, leeway, sizes, tables, factors, group, cfg)
+        turn, done = turn + 1, done + walk.steps
+
+        # The next queries are on their way while the last product runs.
         following = load_rows(q, upcoming.batch, upcoming.head, next_tokens, next_live, dims, cfg.head_size)
-        store_rows(out, at.batch, at.head, tokens, live, value_dims, cfg.value_size, gl.convert_layout(result, layout))
+        if walk.steps > 0:
+            weights = gl.convert_layout(exact.to(query.dtype), operand_layout(cfg.value_width))
+            value = acquire(pipes.value_tiles, done - 1)
+            await_turn(group, cfg)
+            summing = warpgroup_mma(weights, value, acc, is_async=True)
+            pass_turn(group, cfg)
+            acc, weights = warpgroup_mma_wait(0, deps=[summing, weights])
+            release(pipes.value_tiles, done - 1)
+        query.store(following)
+
+        inverse, log_sum = finish(row_max, gl.convert_layout(gl.sum(total, 1), row_max.type.layout), factors)
+        result = gl.convert_layout(scale_rows(acc, inverse).to(query.dtype), layout)
+        store_rows(out, at.batch, at.head, tokens, live, value_dims, cfg.value_size, result)
         places = lse + head_row(at, at.head, sizes) * reveal(sizes.queries) + tokens
         gl.store(places, gl.convert_layout(log_sum, gl.SliceLayout(1, layout)), live)
-        query.store(following)
-        turn, done = turn + 1, done + walk.steps
+        at, tokens, live = upcoming, next_tokens, next_live
 
 
 @gluon.jit(do_not_specialize=["tasks"])
@@ -194,6 +218,7 @@ def _hopper_forward_kernel(
     lse: gl.tensor,
     taken: gl.tensor,
     tasks: gl.tensor,
+    leeway: gl.tensor,
     sizes: Sizes,
     tables: Tables,
     factors: Factors,
@@ -203,12 +228,12 @@ def _hopper_forward_kernel(
     pipes = _Pipes(make_ring(k, cfg.stages, readers), make_ring(v, cfg.stages, readers), make_mailbox(readers))
     fence_async_shared()
     upper: gl.constexpr = 0
-    lower: gl.constexpr = 64
+    lower: gl.constexpr = 1
     if cfg.own == 128:
         gl.warp_specialize(
             [
-                (_attend, (q, out, lse, pipes, tasks, sizes, tables, factors, upper, cfg)),
-                (_attend, (q, out, lse, pipes, tasks, sizes, tables, factors, lower, cfg)),
+                (_attend, (q, out, lse, pipes, tasks, leeway, sizes, tables, factors, upper, cfg)),
+                (_attend, (q, out, lse, pipes, tasks, leeway, sizes, tables, factors, lower, cfg)),
                 (_load, (k, v, pipes, taken, tasks, sizes, tables, cfg)),
             ],
             [4, 1],
@@ -217,7 +242,7 @@ def _hopper_forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend, (q, out, lse, pipes, tasks, sizes, tables, factors, upper, cfg)),
+                (_attend, (q, out, lse, pipes, tasks, leeway, sizes, tables, factors, upper, cfg)),
                 (_load, (k, v, pipes, taken, tasks, sizes, tables, cfg)),
             ],
             [1],
@@ -228,8 +253,8 @@ def _hopper_forward_kernel(
 def hopper_forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> None:
     narrow = max(q.shape[3], v.shape[3]) <= 64
     # With one warpgroup and half the registers, two programs share a multiprocessor.
-    single = problem.query_block == 64 or (narrow and problem.keep is not None)
-    tiles = TILES._replace(own=64, step=128 if narrow else 64) if single else TILES
+    single = problem.query_block == 64
+    tiles = Tiles(64, 128 if narrow else 64, 4, 2) if single else Tiles(128, 128, 4, 3 if narrow else 2)
     (tasks,), tiles, arguments = prepare(q, v, problem, tiles, descriptors=True)
     keys, values = descriptor(k, tiles.step), descriptor(v, tiles.step)
     _hopper_forward_kernel[(min(tasks, settings.multiprocessors() * 128 // tiles.own),)](
@@ -240,6 +265,7 @@ def hopper_forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, pr
         lse,
         lse.new_zeros(1, dtype=torch.int32),
         tasks,
+        leeway_of(problem),
         *arguments,
         num_warps=4,
         maxnreg=128 if single else None,

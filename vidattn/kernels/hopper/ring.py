@@ -82,23 +82,26 @@ def acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def release(ring: Ring, step: gl.tensor, wanted: gl.tensor = True) -> None:
-    mbarrier.arrive(ring.free.index(step % ring.tiles.shape[0]), pred=wanted)
+def release(ring: Ring, step: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(step % ring.tiles.shape[0]))
 
 
 @gluon.jit
 def make_mailbox(readers: gl.constexpr) -> Ring:
-    """A ring of single numbers, from the loading warp to the warpgroups."""
+    """A ring of task numbers, from the loading warp to the warpgroups."""
     numbers = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return Ring(numbers, make_barriers(2, 1), make_barriers(2, readers))
 
 
 @gluon.jit
-def send(mailbox: Ring, count: gl.tensor, number: gl.tensor) -> None:
+def take_task(mailbox: Ring, count: gl.tensor, taken: gl.tensor) -> gl.tensor:
+    """Draw the program's next task from the counter that all share, and send it. The first is the program's number."""
+    number = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed")
     mbarrier.wait(mailbox.free.index(count % 2), ((count // 2) & 1) ^ 1)
     mailbox.tiles.index(count % 2).store(number + gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     barrier()
     mbarrier.arrive(mailbox.full.index(count % 2))
+    return number
 
 
 @gluon.jit
