@@ -19,6 +19,7 @@ import importlib
 import importlib.metadata
 import math
 import os
+import statistics
 import subprocess
 import sys
 import traceback
@@ -43,6 +44,7 @@ Call = tuple[Attention, Sequence[Tensor]]
 
 SHAPES = [(32_768, 12, 128), (76_800, 40, 128), (18_432, 48, 64)]
 SHORT = 4096
+ROUNDS = 4
 CHUNKS = {128: (4, 4, 8), 64: (4, 4, 4)}
 TOLERANCE = 0.02  # rounding to bf16 alone leaves two kernels about 0.004 apart
 
@@ -155,11 +157,17 @@ def differences(call: Call, reference: Call) -> list[float]:
     return [float((x.float() - y.float()).norm() / y.float().norm()) for x, y in pairs]
 
 
-def speeds(call: Call, operations: int) -> str:
-    forward, backward = both_ways(*call)
-    return (
+def speeds(calls: Sequence[Call], operations: int) -> list[str]:
+    """The calls take turns, in both orders: a card that has been busy runs several percent slower."""
+    times: list[list[tuple[float, float]]] = [[] for _ in calls]
+    for turn in range(ROUNDS):
+        for number in range(len(calls))[:: -1 if turn % 2 else 1]:
+            times[number].append(both_ways(*calls[number]))
+    medians = [map(statistics.median, zip(*own, strict=True)) for own in times]
+    return [
         f"{forward:.2f} | {operations / forward / 1e9:.0f} | {backward:.2f} | {2.5 * operations / backward / 1e9:.0f}"
-    )
+        for forward, backward in medians
+    ]
 
 
 def run(name: str, args: argparse.Namespace) -> bool:
@@ -170,27 +178,28 @@ def run(name: str, args: argparse.Namespace) -> bool:
     except importlib.metadata.PackageNotFoundError:
         peer = None
         print(f"{name} is not installed: vidattn runs alone on blocks of {block}", flush=True)
-    sound, timed = True, args.part == "time"
+    sound = True
     for shape, pattern, keep in cases(args, block):
         setting = f"| {shape[0]:,}x{shape[1]}x{shape[2]} | {pattern}, {block}"
-        operations = 4 * shape[2] * block**2 * int(keep.sum())
         ours = own(keep, block, *random_inputs(*shape))
-        if not timed:
-            results(ours, torch.ones_like(ours[1][0]))
-        print(f"{setting} | vidattn | {speeds(ours, operations) if timed else 'compiled'} | |", flush=True)
-        if peer is None:
-            continue
-        try:
-            theirs = prepare(keep, *ours[1])
-            errors = differences(theirs, ours)
-            agrees = all(math.isfinite(error) and error < TOLERANCE for error in errors)
-            check = " ".join(f"{error:.4f}" for error in errors) + ("" if agrees else " DISAGREES")
-            print(f"{setting} | {peer} | {speeds(theirs, operations) if timed else 'compiled'} | {check} |", flush=True)
-            sound &= agrees
-        except Exception as error:
-            traceback.print_exc(limit=-3)
-            print(f"{setting} | {peer} | failed with {type(error).__name__} |", flush=True)
-            sound = False
+        results(ours, torch.ones_like(ours[1][0]))
+        rows = [("vidattn", ours, "")]
+        if peer is not None:
+            try:
+                theirs = prepare(keep, *ours[1])
+                errors = differences(theirs, ours)
+                agrees = all(math.isfinite(error) and error < TOLERANCE for error in errors)
+                check = " ".join(f"{error:.4f}" for error in errors) + ("" if agrees else " DISAGREES")
+                rows.append((peer, theirs, check))
+                sound &= agrees
+            except Exception as error:
+                traceback.print_exc(limit=-3)
+                print(f"{setting} | {peer} | failed with {type(error).__name__} |", flush=True)
+                sound = False
+        operations = 4 * shape[2] * block**2 * int(keep.sum())
+        cells = speeds([call for _, call, _ in rows], operations) if args.part == "time" else ["compiled"] * len(rows)
+        for (kernel, _, check), cell in zip(rows, cells, strict=True):
+            print(f"{setting} | {kernel} | {cell} | {check} |", flush=True)
     return sound
 
 
