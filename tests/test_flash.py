@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests import oracle
+from tests.host_sync import no_host_sync
 from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import compat
 from vidattn.compat import flash_attn_func, flash_attn_varlen_func, probabilities
@@ -397,12 +398,9 @@ def test_more_sequences_than_a_launch_grid_is_high():
 def test_no_host_sync():
     q, k, v = (x[0].requires_grad_() for x in grouped("cuda", 200))
     cu = torch.tensor([0, 30, 200], device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         flash_attn_varlen_func(q, k, v, cu, cu, cu.diff().max(), 170, **DROPOUT).sum().backward()
         flash_attn_varlen_func(q, k, v, cu, cu, 170, 170, **DROPOUT, return_attn_probs=True)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert q.grad.isfinite().all()
 
 

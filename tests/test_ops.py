@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
 from tests import oracle
+from tests.host_sync import no_host_sync
 from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid, dispatch
 from vidattn.eager import slabs
@@ -175,11 +176,8 @@ def test_launches_on_the_tensor_s_device(monkeypatch):
 def test_no_host_sync(layer):
     q, k, v = (x.requires_grad_() for x in inputs("cuda", 1234))
     key_mask = torch.rand(1, 1234, device="cuda") < 0.9
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         layer(q, k, v, grid=(9, 11, 12), key_mask=key_mask).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert q.grad.isfinite().all()
 
 

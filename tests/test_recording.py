@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
 from tests import tiny_pipelines
+from tests.host_sync import no_host_sync
 from vidattn import kernels, recording
 from vidattn.kernels import settings
 from vidattn.patterns import Problem
@@ -171,11 +172,8 @@ def test_recording_waits_for_nothing_and_leaves_cuda_graphs_alone():
 
     expected, graphed = both(q), torch.compile(both, mode="reduce-overhead", fullgraph=True)
     with vidattn.record() as calls:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with no_host_sync():
             both(q)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         for _ in range(4):
             torch.testing.assert_close(graphed(q), expected)
     assert [call.kept for call in calls] == [1, 0.5] * 2  # The eager call, and the one before the capture.

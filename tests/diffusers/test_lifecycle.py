@@ -12,6 +12,7 @@ import torch
 import vidattn
 from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import fingerprint, marking, recording, run, tags
+from tests.host_sync import no_host_sync
 from tests.oracle import ANYWHERE
 from vidattn import ConfigError
 
@@ -241,9 +242,6 @@ def test_a_forward_adds_no_host_sync():
     vidattn.apply(model, "bsa-warmup")
     vidattn.set_step(model, 3, 4)
     first = run(model, inputs)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         second = run(model, inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second)
