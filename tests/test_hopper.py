@@ -42,9 +42,12 @@ def test_softpick(poison):
     assert_matches(parallel_softpick_attn, reference, inputs("cuda", 999, size=128, dtype=torch.bfloat16))
 
 
-def test_very_negative_logits_beside_holes(poison):
-    q, k, v = inputs("cuda", 130, size=128)
-    assert_matches(vidattn.attention, oracle.attention, [torch.full_like(q, 4), k / 8 - 4, v])
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("block", [None, 64, 128])
+def test_very_negative_logits_beside_holes(poison, block, size):
+    q, k, v = inputs("cuda", 130, size=size)
+    pattern = block and vidattn.BlockPattern.from_mask(q.new_ones(1, 1, *[-(-130 // block)] * 2).bool(), block)
+    assert_matches(partial(vidattn.attention, pattern=pattern), oracle.attention, [torch.full_like(q, 4), k / 8 - 4, v])
 
 
 def test_deterministic_flag():

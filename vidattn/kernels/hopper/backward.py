@@ -160,8 +160,8 @@ def _follow(
 
     rows = at.first + 64 * group + gl.arange(0, 64, gl.SliceLayout(1, layout))
     valid = valid_keys(at, rows, sizes, tables, cfg)
-    # A list itself tells of masked keys.
-    whole = gl.min(valid.to(gl.int32), 0) > 0 if cfg.masked and not cfg.sparse else at.first + cfg.own <= at.keys
+    # A hole's weight can overflow, and its key of zeros would turn that into NaN in dq.
+    whole = gl.min(valid.to(gl.int32), 0) > 0 if cfg.masked else at.first + cfg.own <= at.keys
     all_keys = acquire(buffers.keys, turn)
     if roomy:
         held_key = all_keys.slice(64 * group, 64).load(operand_layout(64))
