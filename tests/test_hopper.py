@@ -81,7 +81,7 @@ def rising_logits(top, size, dtype=torch.half):
     return [q, k, v]
 
 
-@pytest.mark.parametrize("top", [5, 12, 60, 2000])
+@pytest.mark.parametrize("top", [5, 12, 27, 60, 2000])
 @pytest.mark.parametrize(("size", "dtype"), [(64, torch.half), (128, torch.bfloat16)], ids=str)
 def test_rising_logits(poison, top, size, dtype):
     assert_matches(vidattn.attention, oracle.attention, rising_logits(top, size, dtype))

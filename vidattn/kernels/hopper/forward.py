@@ -265,7 +265,7 @@ def hopper_forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, pr
         lse,
         lse.new_zeros(1, dtype=torch.int32),
         tasks,
-        leeway_of(problem),
+        leeway_of(problem, q.dtype),
         *arguments,
         num_warps=4,
         maxnreg=128 if single else None,

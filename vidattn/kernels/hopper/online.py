@@ -1,10 +1,11 @@
 """Online normalisation that looks for a row's maximum only when it must.
 
-A row keeps the maximum of its first step for as long as its weights stay small enough for fp16. Their sum, which is
+A row keeps the maximum of its first step for as long as its weights stay far from overflow. Their sum, which is
 needed anyway, tells when they do not. So most steps take no maximum and rescale nothing. FlashAttention-4
 (Zadouri et al.) also lets the maximum lag, but takes it at every step.
 """
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -12,12 +13,14 @@ from vidattn.kernels.normalizer import Factors, rectify
 from vidattn.patterns import Problem
 
 
-def leeway_of(problem: Problem) -> float:
+def leeway_of(problem: Problem, dtype: torch.dtype) -> float:
     """The sum of one thread's terms in one step from which a row's maximum is raised.
 
     A maximum that lags changes softpick's weights by a share of up to `eps`, so a large one leaves no leeway.
     """
-    return 2.0**14 if (problem.softpick_eps or 0.0) <= 1e-5 else -1.0
+    if (problem.softpick_eps or 0.0) > 1e-5:
+        return -1.0
+    return 2.0**14 if dtype == torch.float16 else 2.0**40
 
 
 @gluon.jit
