@@ -51,17 +51,13 @@ def current_family() -> Family:
 
 
 def wave(head_bytes: int, block: int) -> int:
-    """The blocks that run at one time, if what they read of a head overflows the L2 cache, or else 1.
-
-    Only Hopper's are known: 128 rows on each multiprocessor.
-    """
-    if head_bytes <= L2_BYTES or current_family() != "hopper":
-        return 1
-    return multiprocessors() * 128 // block
+    """The blocks that run at one time, if what they read of a head overflows the L2 cache, or else 1."""
+    return resident(block) if head_bytes > L2_BYTES and current_family() == "hopper" else 1
 
 
-def multiprocessors() -> int:
-    return _multiprocessors(triton.runtime.driver.active.get_current_device())
+def resident(block: int) -> int:
+    """The blocks that run at one time. Only Hopper's are known: 128 rows on each multiprocessor."""
+    return _multiprocessors(triton.runtime.driver.active.get_current_device()) * 128 // block
 
 
 @functools.cache

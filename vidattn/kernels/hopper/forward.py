@@ -13,7 +13,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from vidattn.kernels import settings
 from vidattn.kernels.hopper.online import catch_up, leeway_of, raised, scale_rows, thread_sums, weigh
 from vidattn.kernels.hopper.ring import (
     Ring,
@@ -25,6 +24,7 @@ from vidattn.kernels.hopper.ring import (
     make_ring,
     receive,
     release,
+    resident_grid,
     take_task,
 )
 from vidattn.kernels.hopper.warpgroup import (
@@ -257,7 +257,7 @@ def hopper_forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, pr
     tiles = Tiles(64, 128 if narrow else 64, 4, 2) if single else Tiles(128, 128, 4, 3 if narrow else 2)
     (tasks,), tiles, arguments = prepare(q, v, problem, tiles, descriptors=True)
     keys, values = descriptor(k, tiles.step), descriptor(v, tiles.step)
-    _hopper_forward_kernel[(min(tasks, settings.multiprocessors() * 128 // tiles.own),)](
+    _hopper_forward_kernel[resident_grid(tasks, tiles.own)](
         rows_of(q),
         keys,
         values,

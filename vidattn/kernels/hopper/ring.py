@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from vidattn.kernels.settings import padded
+from vidattn.kernels.settings import padded, resident
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # The second is its name in Triton 3.6.
 
@@ -84,6 +84,11 @@ def acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
     mbarrier.arrive(ring.free.index(step % ring.tiles.shape[0]))
+
+
+def resident_grid(tasks: int, rows: int) -> tuple[int]:
+    """The programs that stay on the multiprocessors and share the tasks, each of so many rows."""
+    return (min(tasks, resident(rows)),)
 
 
 @gluon.jit
