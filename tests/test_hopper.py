@@ -31,6 +31,19 @@ def test_blocks(poison, size, blocks):
 
 
 @pytest.mark.parametrize("size", [48, 128])
+@pytest.mark.parametrize("offset", [0, 1], ids=["read in place", "copied"])
+def test_queries_that_end_early_in_a_block(poison, size, offset):
+    """Whole steps lie past the last query, where memory holds NaN. The copy engine refuses an odd address."""
+    pattern, allowed = random_pattern(2, 2, 260, 400, (256, 128))
+
+    def ours(q, k, v):
+        padded = torch.nn.functional.pad(q, (offset, 8 - offset, 0, 0, 0, 300), value=torch.nan)
+        return vidattn.attention(padded[:, :260, :, offset : offset + size], k, v, pattern=pattern)
+
+    assert_matches(ours, partial(oracle.attention, allowed=allowed), inputs("cuda", 260, 400, batch=2, size=size))
+
+
+@pytest.mark.parametrize("size", [48, 128])
 def test_windows(poison, size):
     ours = partial(flash_attn_func, window_size=(500, 70))
     reference = partial(oracle.attention, allowed=oracle.window(777, 1201, 500, 70).cuda())

@@ -177,5 +177,5 @@ def attention(
         key_order = run_order(k, pattern.key_block)
         keys, values = (ops.arrange(x, key_order, key_mask, pattern.key_block) for x in (k, v))
         query_order = run_order(q, pattern.query_block)
-        out, lse = attend_blocks(q, keys, values, pattern, query_order, Problem(scale))
+        out, lse = attend_blocks(q, keys, values, pattern, query_order, Problem(scale, in_order=True))
     return (out, lse) if return_lse else out

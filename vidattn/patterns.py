@@ -144,6 +144,7 @@ class Problem(NamedTuple):
     fill_group: int = 0
     eight_bit: bool = False
     deterministic: bool = False
+    in_order: bool = False  # a promise that `query_order` puts token i in slot i
     keep: Tensor | None = None  # bool [B or 1, H or 1, query blocks, key blocks]
     query_order: Tensor | None = None  # int32 [B or 1, H or 1, slots]: each slot's token, or -1
     key_valid: Tensor | None = None  # as in Arranged

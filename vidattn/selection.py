@@ -93,7 +93,7 @@ def block_sparse_attention(
     key_order, columns = (query_order, rows) if alike else token_order(k, grids[1], chunks[1])
     query_means = ops.pool(q, query_order, None, query_block).means
     q, scale = scaled(q, scale)
-    problem = Problem(scale, softpick_eps, eight_bit=eight_bit)
+    problem = Problem(scale, softpick_eps, eight_bit=eight_bit, in_order=grids[0] is None)
     keys, values, problem = arrange_keys(k, v, key_order, key_mask, Blocks(key_block, key_block, fill), problem)
     keep = ops.select(query_means, keys.means, keys.counts, rows, columns, budget.fewest(columns), budget.share)
     most_pairs = budget.most_pairs(keep, rows, columns)

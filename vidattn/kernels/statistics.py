@@ -37,7 +37,7 @@ def _statistics_kernel(
     factors: Factors,
     cfg: tl.constexpr,
 ) -> None:
-    """With blocks, it also copies q and the output's gradient into slot order, for the key kernel to stream."""
+    """It can also copy q and the output's gradient into slot order, for the key kernel to stream."""
     at = locate(sizes, tables, cfg)
     rows, dims = at.first + tl.arange(0, cfg.own), tl.arange(0, cfg.value_width)
     tokens, live = query_tokens(at, rows, tables, cfg)
@@ -51,7 +51,7 @@ def _statistics_kernel(
     delta = tl.sum(grad.to(tl.float32) * output.to(tl.float32), 1) - tl.load(lse_grad + source, live, other=0.0)
     tl.store(statistics.log_sum + target, tl.where(empty, float("inf"), log_sum * LOG2_E), inside)
     tl.store(statistics.delta + target, tl.where(empty, 0.0, delta), inside)
-    if cfg.sparse:
+    if arranged_q is not None:
         head_dims = tl.arange(0, cfg.head_width)
         query = load_rows(q, at.batch, at.head, tokens, live, head_dims, cfg.head_size)
         store_rows(arranged_q, at.batch, at.head, rows, inside, head_dims, cfg.head_size, query)
@@ -59,18 +59,19 @@ def _statistics_kernel(
 
 
 def query_statistics(
-    q: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
+    q: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem, copy: bool
 ) -> tuple[Statistics, Tensor, Tensor]:
-    """The statistics, q and the output's gradient, all in slot order."""
+    """The statistics in slot order, and q and the output's gradient: with `copy`, in that order too."""
     batch, _, heads, _ = q.shape
     slots = query_slots(q, problem)
     statistics = Statistics(lse.new_empty((batch, heads, slots)), lse.new_empty((batch, heads, slots)))
-    if problem.keep is None:
-        arranged = [x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, out_grad)]
-    else:
+    if copy:
         arranged = [x.new_empty((batch, heads, slots, x.shape[3])).transpose(1, 2) for x in (q, out_grad)]
+    else:
+        arranged = [x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, out_grad)]
+    targets = [rows_of(x) if copy else None for x in arranged]
     grid, _, arguments = prepare(q, v, problem, Tiles(32, 32, 4, 1), walks=False)
     _statistics_kernel[grid](
-        *map(rows_of, (q, out, out_grad)), lse, lse_grad.contiguous(), statistics, *map(rows_of, arranged), *arguments
+        *map(rows_of, (q, out, out_grad)), lse, lse_grad.contiguous(), statistics, *targets, *arguments
     )
     return statistics, arranged[0], arranged[1]

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vidattn.kernels.launch import portable_tiles, prepare, result_like, use_descriptors
+from vidattn.kernels.launch import portable_tiles, prepare, query_slots, result_like, use_descriptors
 from vidattn.kernels.memory import Rows, load_rows, load_step, reveal, rows_of, store_rows, streamed
 from vidattn.kernels.normalizer import Factors, cap, differentiate, hide, survives
 from vidattn.kernels.settings import padded
@@ -141,13 +141,14 @@ def _key_grads_kernel(
     store_rows(v_grad, at.batch, at.head, slots, inside, value_dims, cfg.value_size, value_acc)
 
 
-def suits_fused_pass(q: Tensor, v: Tensor, slots: int, problem: Problem) -> bool:
+def suits_fused_pass(q: Tensor, v: Tensor, problem: Problem) -> bool:
     """Hopper's single pass is faster than these two, but its dq does not repeat bit for bit."""
     if problem.deterministic or torch.are_deterministic_algorithms_enabled():
         return False
     width = padded(q.shape[3])
     blocks = problem.keep is None or min(problem.query_block, problem.key_block) >= 64
     heads = width in (64, 128) and padded(v.shape[3]) == width
+    slots = q.shape[0] * q.shape[2] * query_slots(q, problem)
     return blocks and heads and slots < 2**31 and problem.dropout_seeds is None and not problem.softcap
 
 
@@ -155,9 +156,12 @@ def tile_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
 ) -> tuple[Tensor, Tensor, Tensor]:
     q_grad, k_grad, v_grad = (result_like(x, problem, x.shape[3]) for x in (q, k, v))
-    statistics, queries, grads = query_statistics(q, v, out, lse, out_grad, lse_grad, problem)
+    fused = suits_fused_pass(q, v, problem)
+    # The fused pass reads zeros past the last token, so it can stream queries that are in order from where they lie.
+    in_place = problem.keep is None or (problem.in_order and fused and use_descriptors(problem, q, k, v, out_grad))
+    statistics, queries, grads = query_statistics(q, v, out, lse, out_grad, lse_grad, problem, copy=not in_place)
     descriptors = use_descriptors(problem, queries, k, v, grads)
-    if descriptors and suits_fused_pass(q, v, statistics.delta.numel(), problem):
+    if descriptors and fused:
         from vidattn.kernels.hopper.backward import hopper_backward
 
         hopper_backward(queries, k, v, grads, statistics, [q_grad, k_grad, v_grad], problem)

@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from vidattn.kernels.hopper.backward_step import Exchange, Inputs, OwnKeys, Step, add_last_piece, take_step
@@ -40,16 +37,7 @@ from vidattn.kernels.memory import Rows, reveal, rows_of, store_rows
 from vidattn.kernels.normalizer import Factors
 from vidattn.kernels.settings import Tiles, padded
 from vidattn.kernels.statistics import Statistics
-from vidattn.kernels.traversal import (
-    Place,
-    Sizes,
-    Tables,
-    head_row,
-    place_of,
-    plan,
-    step_start,
-    valid_keys,
-)
+from vidattn.kernels.traversal import Place, Sizes, Tables, head_row, place_of, plan, step_start, valid_keys
 from vidattn.patterns import Problem
 
 

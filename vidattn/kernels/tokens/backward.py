@@ -139,7 +139,7 @@ def _sum_pairs_kernel(
 def token_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, problem: Problem
 ) -> tuple[Tensor, Tensor, Tensor]:
-    statistics, q, out_grad = query_statistics(q, v, out, lse, out_grad, lse_grad, Problem(problem.scale))
+    statistics, q, out_grad = query_statistics(q, v, out, lse, out_grad, lse_grad, Problem(problem.scale), copy=False)
     plan, factors = plan_for("token_grads", q, v, problem), factors_of(problem)
     # Where a head takes several parts, each adds to dk and dv, and must not round them again.
     sum_type = q.dtype if plan.tokens == q.shape[1] else torch.float32
