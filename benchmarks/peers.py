@@ -22,7 +22,6 @@ import os
 import statistics
 import subprocess
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -53,7 +52,7 @@ def own(keep: Tensor, block: int, q: Tensor, k: Tensor, v: Tensor) -> Call:
     """The tokens keep their order, so the arranged k and v differ from the given ones only in their strides."""
     order = run_order(q, block)
     keys, values = (ops.arrange(x, order, None, block) for x in (k, v))
-    pattern, problem = BlockPattern(keep, block, block), Problem(q.shape[3] ** -0.5)
+    pattern, problem = BlockPattern(keep, block, block), Problem(q.shape[3] ** -0.5, in_order=True)
     most_pairs = int(keep.sum((2, 3)).max())
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -100,6 +99,12 @@ def fastvideo_kernel(keep: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Call:
 class Peer(NamedTuple):
     block: int
     prepare: Callable[[Tensor, Tensor, Tensor, Tensor], Call]
+
+
+class Row(NamedTuple):
+    kernel: str
+    call: Call
+    check: str
 
 
 PEERS = {"flash-attn-4": Peer(128, flash_attn_4), "fastvideo-kernel": Peer(64, fastvideo_kernel)}
@@ -170,37 +175,50 @@ def speeds(calls: Sequence[Call], operations: int) -> list[str]:
     ]
 
 
+def report(setting: str, rows: Sequence[Row], operations: int | None) -> None:
+    """With no count of operations, nothing is timed."""
+    cells = ["compiled"] * len(rows) if operations is None else speeds([row.call for row in rows], operations)
+    for row, cell in zip(rows, cells, strict=True):
+        print(f"| {setting} | {row.kernel} | {cell} | {row.check} |", flush=True)
+
+
 def run(name: str, args: argparse.Namespace) -> bool:
-    """Print the rows of one peer, and vidattn's at its block size. False if the peer failed or disagreed."""
+    """Print the rows of one peer, and vidattn's at its block size. False if the peer disagreed."""
     block, prepare = PEERS[name]
     try:
-        peer = f"{name} {importlib.metadata.version(name)}"
+        peer = None if args.alone else f"{name} {importlib.metadata.version(name)}"
     except importlib.metadata.PackageNotFoundError:
         peer = None
         print(f"{name} is not installed: vidattn runs alone on blocks of {block}", flush=True)
     sound = True
     for shape, pattern, keep in cases(args, block):
-        setting = f"| {shape[0]:,}x{shape[1]}x{shape[2]} | {pattern}, {block}"
         ours = own(keep, block, *random_inputs(*shape))
-        results(ours, torch.ones_like(ours[1][0]))
-        rows = [("vidattn", ours, "")]
-        if peer is not None:
-            try:
-                theirs = prepare(keep, *ours[1])
-                errors = differences(theirs, ours)
-                agrees = all(math.isfinite(error) and error < TOLERANCE for error in errors)
-                check = " ".join(f"{error:.4f}" for error in errors) + ("" if agrees else " DISAGREES")
-                rows.append((peer, theirs, check))
-                sound &= agrees
-            except Exception as error:
-                traceback.print_exc(limit=-3)
-                print(f"{setting} | {peer} | failed with {type(error).__name__} |", flush=True)
-                sound = False
-        operations = 4 * shape[2] * block**2 * int(keep.sum())
-        cells = speeds([call for _, call, _ in rows], operations) if args.part == "time" else ["compiled"] * len(rows)
-        for (kernel, _, check), cell in zip(rows, cells, strict=True):
-            print(f"{setting} | {kernel} | {cell} | {check} |", flush=True)
+        rows = [Row("vidattn", ours, "")]
+        if peer is None:
+            results(ours, torch.ones_like(ours[1][0]))
+        else:
+            theirs = prepare(keep, *ours[1])
+            errors = differences(theirs, ours)
+            agrees = all(math.isfinite(error) and error < TOLERANCE for error in errors)
+            check = " ".join(f"{error:.4f}" for error in errors) + ("" if agrees else " DISAGREES")
+            rows.append(Row(peer, theirs, check))
+            sound &= agrees
+        operations = 4 * shape[2] * block**2 * int(keep.sum()) if args.part == "time" else None
+        report(f"{shape[0]:,}x{shape[1]}x{shape[2]} | {pattern}, {block}", rows, operations)
     return sound
+
+
+def run_apart(names: Sequence[str]) -> None:
+    """Each peer has a process of its own, since a kernel that faults spoils the CUDA context."""
+    command = [sys.executable, "-m", "benchmarks.peers", *sys.argv[1:], "--here", "--peer"]
+    failed = []
+    for name in names:
+        if subprocess.run([*command, name]).returncode:
+            failed.append(name)
+            print(f"the comparison with {name} failed: vidattn runs alone on its blocks", flush=True)
+            subprocess.run([*command, name, "--alone"])
+    if failed:
+        sys.exit(f"the comparison with {' and '.join(failed)} failed")
 
 
 def main() -> None:
@@ -210,6 +228,8 @@ def main() -> None:
     parser.add_argument("--masks", type=Path)
     parser.add_argument("--peer", choices=list(PEERS))
     parser.add_argument("--size", type=int, choices=sorted({shape[2] for shape in SHAPES}), help="of a head")
+    parser.add_argument("--alone", action="store_true", help="run only vidattn, on the peers' blocks")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_intermixed_args()
     if args.part == "masks":
         if args.activations is None or args.masks is None:
@@ -218,14 +238,11 @@ def main() -> None:
     if args.masks is not None and not args.masks.is_file():
         parser.error(f"{args.masks} is not a file")
     require_gpu(parser, args.part)
-    if args.peer is not None:
-        print(hardware())
-        print("| Shape | Blocks | Kernel | Forward, ms | TFLOP/s | Backward, ms | TFLOP/s | Error: out dq dk dv |")
-        sys.exit(0 if run(args.peer, args) else 1)
-    # Each peer has a process of its own, since a kernel that faults spoils the CUDA context.
-    command = [sys.executable, "-m", "benchmarks.peers", *sys.argv[1:], "--peer"]
-    if failed := [name for name in PEERS if subprocess.run([*command, name]).returncode]:
-        sys.exit(f"the comparison with {' and '.join(failed)} failed")
+    if not args.here:
+        return run_apart([args.peer] if args.peer else list(PEERS))
+    print(hardware())
+    print("| Shape | Blocks | Kernel | Forward, ms | TFLOP/s | Backward, ms | TFLOP/s | Error: out dq dk dv |")
+    sys.exit(0 if run(args.peer, args) else 1)
 
 
 if __name__ == "__main__":

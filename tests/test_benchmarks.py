@@ -2,13 +2,14 @@
 
 import json
 import runpy
+import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import quality
+from benchmarks import peers, quality
 from benchmarks.capture import capture
 from tests import tiny_models, tiny_pipelines
 from vidattn import registry
@@ -39,3 +40,18 @@ def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         runpy.run_module(f"benchmarks.{module}", run_name="__main__")
     assert "needs a GPU" in capsys.readouterr().err
+
+
+def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):
+    started = []
+
+    def run(command):
+        started.append(command[command.index("--peer") + 1 :])
+        return subprocess.CompletedProcess(command, started[-1] == ["flash-attn-4"])
+
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(sys, "argv", ["", "time"])
+    with pytest.raises(SystemExit, match="with flash-attn-4 failed"):
+        peers.main()
+    assert started == [["flash-attn-4"], ["flash-attn-4", "--alone"], ["fastvideo-kernel"]]
