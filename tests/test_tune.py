@@ -12,7 +12,7 @@ from PIL import Image
 
 import vidattn
 from tests import tiny_models, tiny_pipelines
-from tests.diffusers.probes import fingerprint
+from tests.diffusers.probes import fingerprint, video
 from tests.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid, stopwatch
 from vidattn.config.rules import Step, load
@@ -97,6 +97,27 @@ def test_each_kind_of_pipeline_is_measured_without_being_disturbed(name):
     assert [uniform.speedup for uniform in tuning.uniform] == [4, 8]
     vidattn.apply(pipe, tuning.within(tuning.uniform[0].error / 2))
     assert not torch.equal(generate(pipe, arguments), stock)
+
+
+class OneInput:
+    """The least that is a pipeline: it runs a transformer on the same input at each step."""
+
+    def __init__(self, name):
+        self.transformer, self.inputs = tiny_models.MODELS[name]()
+        self.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+
+    def __call__(self):
+        self.scheduler.set_timesteps(3)
+        for t in self.scheduler.timesteps:
+            timestep = {"timestep": torch.full_like(self.inputs["timestep"], t)} if "timestep" in self.inputs else {}
+            out = video(self.transformer, self.inputs | timestep)
+            self.scheduler.step(out, t, out)
+
+
+@pytest.mark.parametrize("name", tiny_models.MODELS)
+def test_every_model_can_be_tuned(name):
+    tuning = vidattn.tune(OneInput(name), candidates=[FINE, COARSE], budget=0.9, progress=False)
+    assert tuning.speedup == pytest.approx(8) and tuning.error > 0
 
 
 def test_the_estimate_is_the_error_of_the_transformers_output():

@@ -117,12 +117,13 @@ class Watch:
         record, number = self.records[model], self.step.number
         if record.probes[0].trials is None:
             return
-        if not output[0].isfinite().all():
+        exact = _prediction(output)
+        if not exact.isfinite().all():
             raise ValueError(f"with dense attention, {type(model).__name__} gave NaN or infinity at step {number}")
         record.errors[number] = np.stack([self._collect(probe) for probe in record.probes])
         self.trials += 1
         if number in record.replay_steps:
-            record.gains[number] = self._gains(record, lambda: model(*args, **kwargs)[0], output[0])
+            record.gains[number] = self._gains(record, lambda: _prediction(model(*args, **kwargs)), exact)
 
     def _collect(self, probe: Probe) -> np.ndarray:
         """The relative error of each candidate. Some models make one call for each sample of the batch."""
@@ -168,6 +169,12 @@ class Watch:
         for record, turn in zip(measured, turns, strict=True):
             errors[turn], gains[turn] = interpolate(record.errors, turn), interpolate(record.gains, turn)
         return Profile(self.candidates, self._costs(), errors, gains, tuple(sorted(turns, key=lambda turn: turn.start)))
+
+
+def _prediction(output: Any) -> Tensor:
+    """A transformer's first result. That of Cosmos 3 is a list, with a tensor for each video."""
+    first = output[0]
+    return first if isinstance(first, Tensor) else torch.cat([video.flatten() for video in first])
 
 
 def _end_of_turn(pipe: Any, model: nn.Module, total: int) -> int:
