@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ import vidattn
 from benchmarks import wan
 from benchmarks.timing import run_parts
 from vidattn.diffusers.loading import default_device
+from vidattn.tuning import watch
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
@@ -48,7 +50,7 @@ def time_tuning(pipe: Any, **arguments: Any) -> None:
     tune = partial(vidattn.tune, pipe, progress=False)
     seconds(tune, num_inference_steps=1)  # Compiles the kernels.
     dense, tuning = seconds(pipe), seconds(tune)
-    print(f"dense: {dense:.1f} s; tuning: {tuning:.1f} s, {tuning / dense:.2f} times as long", flush=True)
+    print(f"dense: {dense:.2f} s; tuning: {tuning:.2f} s, {tuning / dense:.2f} times as long", flush=True)
 
 
 def time_wan() -> None:
@@ -78,7 +80,8 @@ def videos() -> None:
         clips = (pipe(prompts, generator=torch.Generator().manual_seed(seed)).frames for seed in SEEDS)
         return torch.cat([torch.from_numpy(clip).to(pipe.device) for clip in clips])
 
-    with torch.autocast(pipe.device.type, torch.float16):
+    # At this size a GPU's dense attention wins, and tuning would stop measuring early.
+    with torch.autocast(pipe.device.type, torch.float16), mock.patch.object(watch, "HOPELESS_COST", np.inf):
         tuning = vidattn.tune(pipe, TUNING_PROMPT, generator=torch.Generator().manual_seed(0), progress=False)
         dense = generate({"type": "dense"})
         print("| Blocks kept | Budget | Uniform, dB | Tuned, dB | Gain, with its standard error | Videos won |")

@@ -23,6 +23,7 @@ REPLAY_ALLOWANCE = 0.85  # Repeated forwards for each step.
 
 MOST_TRIAL_STEPS = 10
 MOST_REPLAY_STEPS = 4
+HOPELESS_COST = 2.0  # Over dense attention's time, with a margin for a cost that depends on the step.
 
 
 @dataclass
@@ -122,8 +123,14 @@ class Watch:
             raise ValueError(f"with dense attention, {type(model).__name__} gave NaN or infinity at step {number}")
         record.errors[number] = np.stack([self._collect(probe) for probe in record.probes])
         self.trials += 1
+        if len(record.errors) == 1 and self._dense_wins():
+            record.replay_steps, record.groups = [number], [np.arange(len(record.probes))]
         if number in record.replay_steps:
             record.gains[number] = self._gains(record, lambda: _prediction(model(*args, **kwargs)), exact)
+
+    def _dense_wins(self) -> bool:
+        """No candidate comes near its time, so a rough estimate will do. A single call may have been compiling."""
+        return len(self.time_ratios) > 1 and bool(self._costs()[1:].min() > HOPELESS_COST)
 
     def _collect(self, probe: Probe) -> np.ndarray:
         """The relative error of each candidate. Some models make one call for each sample of the batch."""
