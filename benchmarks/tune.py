@@ -80,8 +80,9 @@ def videos() -> None:
         clips = (pipe(prompts, generator=torch.Generator().manual_seed(seed)).frames for seed in SEEDS)
         return torch.cat([torch.from_numpy(clip).to(pipe.device) for clip in clips])
 
-    # At this size a GPU's dense attention wins, and tuning would stop measuring early.
-    with torch.autocast(pipe.device.type, torch.float16), mock.patch.object(watch, "HOPELESS_COST", np.inf):
+    # At this size the candidates are slower than dense attention, and tuning would cut its measurements short.
+    unhurried = mock.patch.object(watch.Watch, "_affordable_rounds", return_value=watch.MOST_REPLAY_STEPS)
+    with torch.autocast(pipe.device.type, torch.float16), unhurried:
         tuning = vidattn.tune(pipe, TUNING_PROMPT, generator=torch.Generator().manual_seed(0), progress=False)
         dense = generate({"type": "dense"})
         print("| Blocks kept | Budget | Uniform, dB | Tuned, dB | Gain, with its standard error | Videos won |")

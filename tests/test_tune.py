@@ -120,12 +120,12 @@ def test_every_model_can_be_tuned(name):
     assert tuning.speedup == pytest.approx(8) and tuning.error > 0
 
 
-@pytest.mark.parametrize(("cost", "forwards"), [(0.5, 12 + 8), (1.5, 12 + 8), (30, 12 + 1)])
-def test_little_is_measured_where_dense_attention_wins_by_far(cost, forwards):
+@pytest.mark.parametrize(("cost", "forwards"), [(0.5, 12 + 8), (1.5, 12 + 4), (1.9, 12 + 2), (30, 12 + 1)])
+def test_slow_candidates_get_fewer_replays(cost, forwards):
     pipe, arguments = tiny_pipelines.wan_pipeline()
     calls = []
     pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
-    candidates = [off(0.1, 40), off(0.4, cost)]
+    candidates = [off(0.1, cost), off(0.4, cost)]
     tuning = tune(pipe, arguments, num_inference_steps=12, guidance_scale=1.0, candidates=candidates, budget=0.9)
     assert len(calls) == forwards
     assert tuning.speedup == max(1, 1 / cost) and all(0 < uniform.error < 1 for uniform in tuning.uniform)

@@ -91,8 +91,6 @@ class Watch:
             raise ValueError(f"{type(self.pipe).__name__} cannot be tuned: the step is unknown, as {why}") from None
         self.bar.total = self.step.total
         self.bar.update(self.step.number - self.bar.n)
-        if not record.steps:
-            self._plan_replays(model, record)
         due = self.step.number not in record.steps and self._trial_is_due(record)
         for probe in record.probes:
             probe.trials = [] if due else None
@@ -103,9 +101,19 @@ class Watch:
         """Each layer alone if there is time, and at several steps if there is more."""
         steps = max(1, _end_of_turn(self.pipe, model, self.step.total) - self.step.number)
         allowed, layers = max(1, int(REPLAY_ALLOWANCE * steps)), len(record.probes)
-        rounds = min(max(1, allowed // layers), MOST_REPLAY_STEPS)
+        rounds = min(max(1, allowed // layers), self._affordable_rounds(steps))
+        if not rounds:
+            record.replay_steps, record.groups = [self.step.number], [np.arange(layers)]
+            return
         record.replay_steps = [self.step.number + (2 * n + 1) * steps // (2 * rounds) for n in range(rounds)]
         record.groups = np.array_split(np.arange(layers), min(layers, allowed))
+
+    def _affordable_rounds(self, steps: int) -> int:
+        """Each round of replays needs a trial. 0 where dense attention wins by far: a rough estimate will do."""
+        costs = self._costs()[1:]
+        if len(self.time_ratios) > 1 and costs.min() > HOPELESS_COST:  # A single call may have been compiling.
+            return 0
+        return int(np.clip(TRIAL_ALLOWANCE * steps / max(costs.sum(), 1e-9) - 1, 1, MOST_REPLAY_STEPS))
 
     def _trial_is_due(self, record: _Record) -> bool:
         if not record.errors or self.step.number in record.replay_steps:
@@ -123,14 +131,10 @@ class Watch:
             raise ValueError(f"with dense attention, {type(model).__name__} gave NaN or infinity at step {number}")
         record.errors[number] = np.stack([self._collect(probe) for probe in record.probes])
         self.trials += 1
-        if len(record.errors) == 1 and self._dense_wins():
-            record.replay_steps, record.groups = [number], [np.arange(len(record.probes))]
+        if len(record.errors) == 1:
+            self._plan_replays(model, record)
         if number in record.replay_steps:
             record.gains[number] = self._gains(record, lambda: _prediction(model(*args, **kwargs)), exact)
-
-    def _dense_wins(self) -> bool:
-        """No candidate comes near its time, so a rough estimate will do. A single call may have been compiling."""
-        return len(self.time_ratios) > 1 and bool(self._costs()[1:].min() > HOPELESS_COST)
 
     def _collect(self, probe: Probe) -> np.ndarray:
         """The relative error of each candidate. Some models make one call for each sample of the batch."""
