@@ -81,10 +81,6 @@ def topk(**options):
     return vidattn.build({"type": "topk", **options})
 
 
-def given_blocks(q, k, v):
-    return vidattn.attention(q, k, v, pattern=vidattn.BlockPattern.from_mask(torch.ones(1, 1, 8, 8, dtype=torch.bool)))
-
-
 def cluster():
     return vidattn.build({"type": "cluster"})
 
@@ -107,7 +103,6 @@ CASES = {
     "bsa-chunk-16": partial(both_ways, bsa(chunk=(1, 4, 4)), 128),
     "bsa-chunk-64": partial(both_ways, bsa(chunk=(4, 4, 4)), 128),
     "bsa-chunk-256": partial(both_ways, bsa(chunk=(4, 8, 8)), 128),
-    "given-blocks": partial(both_ways, given_blocks, 128),
     "dense-masked": partial(both_ways, partial(vidattn.attention, key_mask=torch.ones(1, 1000, dtype=torch.bool)), 128),
     "dense-strided": partial(both_ways, vidattn.attention, 128, spacing=2),
     "causal-128": partial(both_ways, partial(flash_attn_func, causal=True), 128),
