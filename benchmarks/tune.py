@@ -5,7 +5,6 @@ python -m benchmarks.tune wan       the time on 8 blocks of Wan 1.3B with random
 python -m benchmarks.tune videos    PSNR on the demo model, with prompts and seeds that tuning did not see, on a GPU
 """
 
-import dataclasses
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -21,7 +20,7 @@ import vidattn
 from benchmarks import wan
 from benchmarks.timing import run_parts
 from vidattn.diffusers.loading import default_device
-from vidattn.tuning import watch
+from vidattn.tuning.watch import Watch
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
@@ -30,7 +29,8 @@ from shapes import PROMPTS
 
 TUNING_PROMPT = "a yellow triangle moving right"
 SHARES = (0.375, 0.25, 0.1875, 0.125)
-SEEDS = (100, 101)  # Each serves all the other 71 prompts.
+SEEDS = range(100, 112)  # Each serves all the other 71 prompts.
+TURNS = 3
 
 
 def demo_pipeline() -> DemoPipeline:
@@ -49,8 +49,10 @@ def time_tuning(pipe: Any, **arguments: Any) -> None:
 
     tune = partial(vidattn.tune, pipe, progress=False)
     seconds(tune, num_inference_steps=1)  # Compiles the kernels.
-    dense, tuning = seconds(pipe), seconds(tune)
-    print(f"dense: {dense:.2f} s; tuning: {tuning:.2f} s, {tuning / dense:.2f} times as long", flush=True)
+    turns = np.array([(seconds(pipe), seconds(tune)) for _ in range(TURNS)])
+    dense, tuning = np.median(turns, axis=0)
+    ratios = ", ".join(f"{ratio:.2f}" for ratio in turns[:, 1] / turns[:, 0])
+    print(f"dense: {dense:.2f} s; tuning: {tuning:.2f} s, {tuning / dense:.2f} times as long ({ratios})", flush=True)
 
 
 def time_wan() -> None:
@@ -58,13 +60,13 @@ def time_wan() -> None:
     time_tuning(wan.pipeline(wan.transformer(12, 8960, 8)), **texts, num_inference_steps=16, output_type="latent")
 
 
-def keeping(tuning: vidattn.Tuning, share: float) -> vidattn.Tuning:
-    """The config of least error that keeps at most this share of all blocks.
+def kept_shares(watch: Watch) -> np.ndarray:
+    """Stands in for the candidates' times, which follow it at a real model's size but not at 4,096 tokens."""
+    return np.array([candidate.kept for candidate in watch.candidates])
 
-    The share stands in for time, which follows it at a real model's size but not at the demo's 4,096 tokens.
-    """
-    shares = np.array([candidate.kept for candidate in tuning._profile.candidates])
-    tuning = vidattn.Tuning(dataclasses.replace(tuning._profile, costs=shares), 0, "the demo model")
+
+def keeping(tuning: vidattn.Tuning, share: float) -> vidattn.Tuning:
+    """The config of least error that costs at most this share of dense attention."""
     low, high = 0.0, 0.5
     for _ in range(16):
         middle = (low + high) / 2
@@ -78,22 +80,21 @@ def videos() -> None:
     def generate(config: Mapping[str, Any]) -> torch.Tensor:
         vidattn.apply(pipe, config)
         clips = (pipe(prompts, generator=torch.Generator().manual_seed(seed)).frames for seed in SEEDS)
-        return torch.cat([torch.from_numpy(clip).to(pipe.device) for clip in clips])
+        return torch.stack([torch.from_numpy(clip).to(pipe.device) for clip in clips])
 
-    # At this size the candidates are slower than dense attention, and tuning would cut its measurements short.
-    unhurried = mock.patch.object(watch.Watch, "_affordable_rounds", return_value=watch.MOST_REPLAY_STEPS)
-    with torch.autocast(pipe.device.type, torch.float16), unhurried:
+    with torch.autocast(pipe.device.type, torch.float16), mock.patch.object(Watch, "_costs", kept_shares):
         tuning = vidattn.tune(pipe, TUNING_PROMPT, generator=torch.Generator().manual_seed(0), progress=False)
         dense = generate({"type": "dense"})
         print("| Blocks kept | Budget | Uniform, dB | Tuned, dB | Gain, with its standard error | Videos won |")
         for share in SHARES:
             tuned = keeping(tuning, share)
             configs = {"type": "cluster", "sparsity": 1 - share}, tuned
-            base, own = (-10 * (generate(c) - dense).square().mean((1, 2, 3, 4)).log10() for c in configs)
-            gain = own - base
+            base, own = (-10 * (generate(c) - dense).square().flatten(2).mean(2).log10() for c in configs)
+            gain = own - base  # [seeds, prompts]
+            error = gain.mean(0).std() / len(prompts) ** 0.5  # The videos of one prompt are not independent.
             print(
                 f"| {share:.2%} | {tuned.error:.1%} | {base.mean():.1f} | {own.mean():.1f} "
-                f"| {gain.mean():+.1f} +- {gain.std() / len(gain) ** 0.5:.1f} | {(gain > 0).sum()} of {len(gain)} |",
+                f"| {gain.mean():+.2f} +- {error:.2f} | {(gain > 0).sum()} of {gain.numel()} |",
                 flush=True,
             )
 
