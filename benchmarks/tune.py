@@ -5,6 +5,7 @@ python -m benchmarks.tune wan       the time on 8 blocks of Wan 1.3B with random
 python -m benchmarks.tune videos    PSNR on the demo model, with prompts and seeds that tuning did not see, on a GPU
 """
 
+import random
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -27,9 +28,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from demo_pipeline import DemoPipeline
 from shapes import PROMPTS
 
-TUNING_PROMPT = "a yellow triangle moving right"
 SHARES = (0.375, 0.25, 0.1875, 0.125)
-SEEDS = range(100, 112)  # Each serves all the other 71 prompts.
+TUNINGS = 12
 TURNS = 3
 
 
@@ -55,6 +55,10 @@ def time_tuning(pipe: Any, **arguments: Any) -> None:
     print(f"dense: {dense:.2f} s; tuning: {tuning:.2f} s, {tuning / dense:.2f} times as long ({ratios})", flush=True)
 
 
+def time_demo() -> None:
+    time_tuning(demo_pipeline(), prompt="a yellow triangle moving right")
+
+
 def time_wan() -> None:
     texts = {"prompt_embeds": wan.prompt(), "negative_prompt_embeds": wan.prompt()}
     time_tuning(wan.pipeline(wan.transformer(12, 8960, 8)), **texts, num_inference_steps=16, output_type="latent")
@@ -74,31 +78,37 @@ def keeping(tuning: vidattn.Tuning, share: float) -> vidattn.Tuning:
     return tuning.within(high)
 
 
-def videos() -> None:
-    pipe, prompts = demo_pipeline(), [prompt for prompt in PROMPTS if prompt != TUNING_PROMPT]
+def compare(pipe: DemoPipeline, prompt: str, seed: int) -> np.ndarray:
+    """Tunes on one prompt, and generates all the others from another seed. PSNR as `[shares, uniform and tuned]`."""
 
     def generate(config: Mapping[str, Any]) -> torch.Tensor:
         vidattn.apply(pipe, config)
-        clips = (pipe(prompts, generator=torch.Generator().manual_seed(seed)).frames for seed in SEEDS)
-        return torch.stack([torch.from_numpy(clip).to(pipe.device) for clip in clips])
+        others = [other for other in PROMPTS if other != prompt]
+        clips = pipe(others, generator=torch.Generator().manual_seed(100 + seed)).frames
+        return torch.from_numpy(clips).to(pipe.device)
 
+    def psnr(config: Mapping[str, Any]) -> float:
+        return float(-10 * (generate(config) - dense).square().flatten(1).mean(1).log10().mean())
+
+    tuning = vidattn.tune(pipe, prompt, generator=torch.Generator().manual_seed(seed), progress=False)
+    dense = generate({"type": "dense"})
+    return np.array([(psnr({"type": "cluster", "sparsity": 1 - s}), psnr(keeping(tuning, s))) for s in SHARES])
+
+
+def videos() -> None:
+    pipe, prompts = demo_pipeline(), random.Random(0).sample(PROMPTS, TUNINGS)
     with torch.autocast(pipe.device.type, torch.float16), mock.patch.object(Watch, "_costs", kept_shares):
-        tuning = vidattn.tune(pipe, TUNING_PROMPT, generator=torch.Generator().manual_seed(0), progress=False)
-        dense = generate({"type": "dense"})
-        print("| Blocks kept | Budget | Uniform, dB | Tuned, dB | Gain, with its standard error | Videos won |")
-        for share in SHARES:
-            tuned = keeping(tuning, share)
-            configs = {"type": "cluster", "sparsity": 1 - share}, tuned
-            base, own = (-10 * (generate(c) - dense).square().flatten(2).mean(2).log10() for c in configs)
-            gain = own - base  # [seeds, prompts]
-            error = gain.mean(0).std() / len(prompts) ** 0.5  # The videos of one prompt are not independent.
-            print(
-                f"| {share:.2%} | {tuned.error:.1%} | {base.mean():.1f} | {own.mean():.1f} "
-                f"| {gain.mean():+.2f} +- {error:.2f} | {(gain > 0).sum()} of {gain.numel()} |",
-                flush=True,
-            )
+        results = np.stack([compare(pipe, prompt, seed) for seed, prompt in enumerate(prompts)], axis=-1)
+    print("| Blocks kept | Uniform, dB | Tuned, dB | Gain, with its standard error | Worst gain | Tunings ahead |")
+    for share, (uniform, tuned) in zip(SHARES, results, strict=True):
+        gain = tuned - uniform
+        print(
+            f"| {share:.2%} | {uniform.mean():.1f} | {tuned.mean():.1f} "
+            f"| {gain.mean():+.2f} +- {gain.std(ddof=1) / TUNINGS**0.5:.2f} | {gain.min():+.2f} "
+            f"| {(gain > 0).sum()} of {TUNINGS} |"
+        )
 
 
 if __name__ == "__main__":
-    parts = {"demo": lambda: time_tuning(demo_pipeline(), prompt=TUNING_PROMPT), "wan": time_wan, "videos": videos}
+    parts = {"demo": time_demo, "wan": time_wan, "videos": videos}
     run_parts(__doc__, parts, on_cpu=["demo", "videos"])

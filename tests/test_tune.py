@@ -19,6 +19,7 @@ from vidattn.config.rules import Step, load
 from vidattn.registry import VARIANTS
 from vidattn.tuning import knapsack, picture
 from vidattn.tuning.candidates import DEFAULTS, DENSE, Candidate
+from vidattn.tuning.gains import MOST_PULL, shared_out, tempered
 from vidattn.tuning.probe import Probe
 from vidattn.tuning.profile import Profile, step_weights
 from vidattn.variants.dense import Dense
@@ -120,7 +121,7 @@ def test_every_model_can_be_tuned(name):
     assert tuning.speedup == pytest.approx(8) and tuning.error > 0
 
 
-@pytest.mark.parametrize(("cost", "forwards"), [(0.5, 12 + 8), (1.5, 12 + 4), (1.9, 12 + 2), (30, 12 + 1)])
+@pytest.mark.parametrize(("cost", "forwards"), [(0.5, 12 + 9), (1.5, 12 + 5), (1.9, 12 + 3), (30, 12 + 1)])
 def test_slow_candidates_get_fewer_replays(cost, forwards):
     pipe, arguments = tiny_pipelines.wan_pipeline()
     calls = []
@@ -146,6 +147,41 @@ def test_the_estimate_is_the_error_of_the_transformers_output():
         vidattn.apply(pipe, COARSE)
         error = (pipe.transformer(**forwards[1])[0] - exact).norm() / exact.norm()
     assert tuning.uniform[1].error == pytest.approx(float(error), rel=1e-3)
+
+
+def test_the_first_step_gets_its_own_gains_in_the_proportions_of_the_next_round():
+    pipe, arguments = tiny_pipelines.wan_pipeline()
+
+    def quieten_the_first_step(layer, args, out):
+        return out * (1e-3 if pipe.current_timestep == pipe.scheduler.timesteps[0] else 1)
+
+    for block in pipe.transformer.blocks:
+        block.attn1.register_forward_hook(quieten_the_first_step)
+    gains = tune(pipe, arguments, num_inference_steps=12, guidance_scale=1.0)._profile.gains
+    assert (gains[0] > 0).all() and (gains[0] < gains[1] / 100).all()
+    np.testing.assert_allclose(gains[0] / gains[0].sum(), gains[1] / gains[1].sum())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tempering_keeps_the_order_and_the_total_of_the_layers_effects(seed):
+    gains, causes = np.random.default_rng(seed).lognormal(0, 1, (2, 30))
+    before, after = gains * causes, tempered(gains, causes) * causes
+    assert np.linalg.norm(after) == pytest.approx(np.linalg.norm(before))
+    assert (after.argsort() == before.argsort()).all()
+    assert 1 < (after / before).max() / (after / before).min() <= MOST_PULL**2 + 1e-9
+
+
+def test_small_differences_between_layers_are_halved_and_unknown_gains_stay():
+    gains = tempered(np.array([1, 1.44, 0, np.nan, np.inf]), np.ones(5))
+    assert gains[1] / gains[0] == pytest.approx(1.2)
+    np.testing.assert_array_equal(gains[2:], [0, np.nan, np.inf])
+    np.testing.assert_array_equal(tempered(np.zeros(2), np.ones(2)), [0, 0])
+
+
+def test_a_joint_gain_is_kept_where_the_next_round_cannot_share_it_out():
+    joint, causes = np.full(2, 0.5), np.ones(2)
+    np.testing.assert_array_equal(shared_out(joint, causes, like=np.zeros(2)), joint)
+    np.testing.assert_array_equal(shared_out(joint, causes, like=np.array([0.1, np.nan])), [0.5, np.nan])
 
 
 def test_two_transformers_get_their_own_choices():

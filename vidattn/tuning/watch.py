@@ -14,12 +14,13 @@ from vidattn.config.rules import Step, load
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.steps import UnknownStep
 from vidattn.tuning.candidates import DENSE, Candidate
+from vidattn.tuning.gains import shared_out, tempered
 from vidattn.tuning.probe import Probe
 from vidattn.tuning.profile import Profile, interpolate
 
 # Together these keep tuning within three times the generation.
 TRIAL_ALLOWANCE = 0.8  # Time for the candidates, over that of the generation's dense attention.
-REPLAY_ALLOWANCE = 0.85  # Repeated forwards for each step.
+REPLAY_ALLOWANCE = 0.85  # Repeated forwards for each step, in the rounds. With the first step's, still below 1.
 
 MOST_TRIAL_STEPS = 10
 MOST_REPLAY_STEPS = 4
@@ -33,10 +34,20 @@ class _Record:
     installation: Installation
     probes: list[Probe]
     steps: set[int] = field(default_factory=set)
-    replay_steps: list[int] = field(default_factory=list)
-    groups: list[np.ndarray] = field(default_factory=list)
+    replays: dict[int, list[np.ndarray]] = field(default_factory=dict)  # The groups of layers to replay at a step.
     errors: dict[int, np.ndarray] = field(default_factory=dict)  # [layers, candidates]
     gains: dict[int, np.ndarray] = field(default_factory=dict)  # [layers]
+
+    def causes(self, step: int) -> np.ndarray:
+        """`[layers, candidates]`: the errors, and 0 for a candidate that failed."""
+        return np.nan_to_num(self.errors[step], posinf=0)
+
+    def layer_gains(self) -> dict[int, np.ndarray]:
+        """Where the first step's replay was of all layers at once, the next round tells them apart."""
+        first, *later = self.gains
+        if not later or len(self.replays[first]) > 1:
+            return self.gains
+        return self.gains | {first: shared_out(self.gains[first], self.causes(first).max(1), self.gains[later[0]])}
 
 
 class Watch:
@@ -102,11 +113,11 @@ class Watch:
         steps = max(1, _end_of_turn(self.pipe, model, self.step.total) - self.step.number)
         allowed, layers = max(1, int(REPLAY_ALLOWANCE * steps)), len(record.probes)
         rounds = min(max(1, allowed // layers), self._affordable_rounds(steps))
-        if not rounds:
-            record.replay_steps, record.groups = [self.step.number], [np.arange(layers)]
-            return
-        record.replay_steps = [self.step.number + (2 * n + 1) * steps // (2 * rounds) for n in range(rounds)]
-        record.groups = np.array_split(np.arange(layers), min(layers, allowed))
+        groups = np.array_split(np.arange(layers), min(layers, allowed))
+        record.replays = {self.step.number + (2 * n + 1) * steps // (2 * rounds): groups for n in range(rounds)}
+        # The first step weighs most, and its gains can be a third of those that follow.
+        if not rounds or rounds * len(groups) + 1 < steps:
+            record.replays.setdefault(self.step.number, [np.arange(layers)])
 
     def _affordable_rounds(self, steps: int) -> int:
         """Each round of replays needs a trial. 0 where dense attention wins by far: a rough estimate will do."""
@@ -116,7 +127,7 @@ class Watch:
         return int(np.clip(TRIAL_ALLOWANCE * steps / max(costs.sum(), 1e-9) - 1, 1, MOST_REPLAY_STEPS))
 
     def _trial_is_due(self, record: _Record) -> bool:
-        if not record.errors or self.step.number in record.replay_steps:
+        if not record.errors or self.step.number in record.replays:
             return True
         if self.step.number - max(record.errors) < self.step.total / MOST_TRIAL_STEPS:
             return False
@@ -133,7 +144,7 @@ class Watch:
         self.trials += 1
         if len(record.errors) == 1:
             self._plan_replays(model, record)
-        if number in record.replay_steps:
+        if number in record.replays:
             record.gains[number] = self._gains(record, lambda: _prediction(model(*args, **kwargs)), exact)
 
     def _collect(self, probe: Probe) -> np.ndarray:
@@ -149,22 +160,21 @@ class Watch:
         return (errors / size.clamp(min=1e-30)).sqrt().nan_to_num(torch.inf, torch.inf).cpu().double().numpy()
 
     def _gains(self, record: _Record, replay: Callable[[], Tensor], exact: Tensor) -> np.ndarray:
-        errors, exact = record.errors[self.step.number], exact.float()
+        groups, causes, exact = record.replays[self.step.number], record.causes(self.step.number), exact.float()
         gains = np.zeros(len(record.probes))
         self.replaying = True
-        for count, group in enumerate(record.groups, 1):
-            self.bar.set_postfix_str(f"replay {count}/{len(record.groups)}")
+        for count, group in enumerate(groups, 1):
+            self.bar.set_postfix_str(f"replay {count}/{len(groups)}")
             # The candidate with most error stands out best from the rounding of the later layers.
-            usable = np.nan_to_num(errors[group], posinf=0)
-            for layer, worst in zip(group, usable.argmax(1).tolist(), strict=True):
+            for layer, worst in zip(group, causes[group].argmax(1).tolist(), strict=True):
                 record.probes[layer].running = worst
-            if (cause := np.linalg.norm(usable.max(1))) > 0:
+            if (cause := np.linalg.norm(causes[group].max(1))) > 0:
                 gains[group] = float((replay() - exact).norm() / exact.norm().clamp(min=1e-30)) / cause
             for layer in group:
                 record.probes[layer].running = 0
         self.replaying = False
         self.bar.set_postfix_str("")
-        return gains
+        return tempered(gains, causes.max(1))
 
     def _costs(self) -> np.ndarray:
         """Each time is over that of the dense call just before it, and the median drops compilation and hiccups."""
@@ -178,7 +188,7 @@ class Watch:
         errors = np.full((self.step.total, len(measured[0].probes), len(self.candidates)), np.nan)
         gains = np.full(errors.shape[:2], np.nan)
         for record, turn in zip(measured, turns, strict=True):
-            errors[turn], gains[turn] = interpolate(record.errors, turn), interpolate(record.gains, turn)
+            errors[turn], gains[turn] = interpolate(record.errors, turn), interpolate(record.layer_gains(), turn)
         return Profile(self.candidates, self._costs(), errors, gains, tuple(sorted(turns, key=lambda turn: turn.start)))
 
 
