@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 from demo_pipeline import DemoPipeline
 from shapes import PROMPTS
+from video_output import psnr
 
 SHARES = (0.375, 0.25, 0.1875, 0.125)
 TUNINGS = 12
@@ -80,19 +81,16 @@ def keeping(tuning: vidattn.Tuning, share: float) -> vidattn.Tuning:
 
 def compare(pipe: DemoPipeline, prompt: str, seed: int) -> np.ndarray:
     """Tunes on one prompt, and generates all the others from another seed. PSNR as `[shares, uniform and tuned]`."""
+    others = [other for other in PROMPTS if other != prompt]
 
-    def generate(config: Mapping[str, Any]) -> torch.Tensor:
+    def generate(config: Mapping[str, Any]) -> np.ndarray:
         vidattn.apply(pipe, config)
-        others = [other for other in PROMPTS if other != prompt]
-        clips = pipe(others, generator=torch.Generator().manual_seed(100 + seed)).frames
-        return torch.from_numpy(clips).to(pipe.device)
-
-    def psnr(config: Mapping[str, Any]) -> float:
-        return float(-10 * (generate(config) - dense).square().flatten(1).mean(1).log10().mean())
+        return pipe(others, generator=torch.Generator().manual_seed(100 + seed)).frames
 
     tuning = vidattn.tune(pipe, prompt, generator=torch.Generator().manual_seed(seed), progress=False)
     dense = generate({"type": "dense"})
-    return np.array([(psnr({"type": "cluster", "sparsity": 1 - s}), psnr(keeping(tuning, s))) for s in SHARES])
+    pairs = (({"type": "cluster", "sparsity": 1 - share}, keeping(tuning, share)) for share in SHARES)
+    return np.array([[np.mean(list(map(psnr, generate(config), dense))) for config in pair] for pair in pairs])
 
 
 def videos() -> None:
