@@ -29,7 +29,7 @@ from demo_pipeline import DemoPipeline
 from shapes import PROMPTS
 from video_output import psnr
 
-SHARES = (0.375, 0.25, 0.1875, 0.125)
+SHARES = (0.5, 0.375, 0.25, 0.1875, 0.125)
 TUNINGS = 12
 TURNS = 3
 
