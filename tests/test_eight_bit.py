@@ -65,6 +65,39 @@ def test_offsets_and_scales_cost_no_precision(device):
     assert error(eight_bit(sparsity=0)(q, k + 16, v + 64) - 64, wanted) < 1.5 * BOUND  # fp16 rounds these too
 
 
+def with_outliers(q, k, factor):
+    factors = torch.ones(q.shape[3]).index_fill(0, torch.tensor([3, 17, 18, 60]), factor).to(q)
+    return q / factors, k * factors
+
+
+@pytest.mark.parametrize("factor", [30, 1 / 30, 1000])
+def test_outlier_channels_cost_no_precision(device, factor):
+    q, k, v = inputs(device, 256, heads=4, key_heads=2)
+    wanted, layer = oracle.attention(q.double(), k.double(), v.double()), eight_bit(type="dense")
+    assert error(layer(*with_outliers(q, k, factor), v), wanted) < 1.05 * error(layer(q, k, v), wanted)
+
+
+@pytest.mark.parametrize("flaw", ["huge query", "NaN query", "zero channels", "rare channels"])
+def test_the_balance_survives(device, flaw):
+    q, k, v = inputs(device, 256, 1000, heads=1)
+    q, k = with_outliers(q, k, 30)
+    if flaw.endswith("query"):
+        q[:, 0] *= 1000 if flaw == "huge query" else torch.nan  # Every sample holds the first token.
+    else:
+        q[..., [3, 5, 6]] = k[..., [6, 7]] = 0
+    if flaw == "rare channels":
+        q[:, 100, :, 5] = k[:, 1, :, 7] = 2
+    wanted = oracle.attention(q.double(), k.double(), v.double())
+    assert error(eight_bit(type="dense")(q, k, v)[:, 1:], wanted[:, 1:]) < BOUND
+
+
+def test_padding_sways_no_other_row(device):
+    tensors, layer = inputs(device, 300, heads=1), eight_bit(type="dense")
+    real = (torch.arange(300, device=device) % 3 > 0)[None]
+    padded = (x.masked_fill(~real[..., None, None], torch.nan) for x in tensors)
+    assert torch.equal(layer(*padded, key_mask=real)[real], layer(*tensors, key_mask=real)[real])
+
+
 def test_long_rows_lose_no_bits(device):
     """Weights of 1 and values that are equal within each block are exact in fp8, so only the sums can go wrong."""
     q, k, v = inputs(device, 128, 65_536, heads=1)

@@ -5,6 +5,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+# The statistics of 8-bit attention come from a sample of each head's tokens, in rounds. Draw i is the token at the
+# fraction i * SAMPLE_STEP / 2^32 (mod 1) of the sequence: the golden ratio spreads every round over all of it.
+SAMPLE_ROUNDS, SAMPLE_ROWS, SAMPLE_STEP = 8, 32, 0x9E3779B9
+# A draw is dropped if it is masked, is not finite, or has an L1 norm over so many times its round's geometric mean.
+OUTLIER_RATIO = 8.0
+
 
 class Occupancy(NamedTuple):
     """Which slots of an order hold a token. A hole does not, and nor does the slot of a masked token."""
@@ -21,8 +27,21 @@ class Occupancy(NamedTuple):
         return cls(x.new_empty((batch, heads, slots), dtype=torch.bool), counts, sizes)
 
 
+class Balance(NamedTuple):
+    """Asks for a factor for each channel, by which q is multiplied and k divided. That changes no logit.
+
+    With a channel's RMS in q and its standard deviation in k, the factor sqrt(deviation / RMS) gives both sides the
+    same size. A channel whose size would then be under half the mean moves only as far as it must to stay under that on
+    both sides, so one that is nearly zero in the sample is not blown up.
+    """
+
+    q: Tensor  # [B, Sq, H, D]. The rounds of the sample take a key head's query heads in turn
+    mask: Tensor | None  # bool [B, Sq]
+    factors: Tensor  # fp32 [B, Hk, D]
+
+
 class Permutation(NamedTuple):
-    """One tensor's part in `permute_and_pool`. Of the last four, those that are given are filled."""
+    """One tensor's part in `permute_and_pool`. Of the last five, those that are given are filled."""
 
     x: Tensor  # [B, S, H, D]
     order: Tensor  # int32 [B or 1, H or 1, slots]: each slot's token, or -1
@@ -32,13 +51,14 @@ class Permutation(NamedTuple):
     rows: Tensor | None = None  # [B, slots, H, D], zeros in invalid slots. Any further rows get the groups' means
     means: Tensor | None = None  # [B, H, groups, D], over the valid slots
     occupancy: Occupancy | None = None
-    centre: Tensor | None = None  # fp32 [B, H, D]: the mean of the valid slots among each `centre_stride`-th
+    centre: Tensor | None = None  # fp32 [B, H, D]: the mean of a sample of x, whatever the order
+    balance: Balance | None = None  # only for keys, and with `centre`
+
+    @property
+    def by_block(self) -> bool:
+        """Tells whether the pass must read every block, and not just a sample."""
+        return any(x is not None for x in (self.rows, self.means, self.occupancy))
 
     @property
     def appends_centroids(self) -> bool:
         return self.rows is not None and self.rows.shape[1] > self.order.shape[2]
-
-    @property
-    def centre_stride(self) -> int:
-        """Returns an odd step that samples some 500 slots. Any point near the true mean would do."""
-        return self.order.shape[2] // 512 | 1

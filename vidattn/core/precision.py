@@ -27,8 +27,9 @@ class EightBit(NamedTuple):
     order: Tensor  # int32 [B or 1, Hk or 1, slots]
     key_centre: Tensor  # fp32 [B, Hk, D]: subtracted before rounding, which softmax allows
     value_centre: Tensor
-    key_centroids: Tensor | None  # fp32 [B, Hk, groups, D]
-    value_centroids: Tensor | None
+    balance: Tensor  # fp32 [B, Hk, D]: multiplies q and divides the centred k before rounding
+    key_centroids: Tensor | None = None  # fp32 [B, Hk, groups, D], neither centred nor balanced
+    value_centroids: Tensor | None = None
 
 
 def as_precision(precision: Precision, *blocks: int) -> Precision:

@@ -10,7 +10,7 @@ from vidattn.backends.plan import Plan
 from vidattn.core.layouts import Blocks
 from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.core.params import AttentionParams, InputGrads, Output, OutputGrads
-from vidattn.core.permutation import Occupancy, Permutation
+from vidattn.core.permutation import Balance, Occupancy, Permutation
 from vidattn.core.precision import EightBit, Precision, runs_in_eight_bits
 from vidattn.core.softmax import Softmax
 from vidattn.ops.attention import Inputs, attend, empty_output
@@ -86,6 +86,22 @@ def serpentine_orders(plan: Plan, blocking: Blocking) -> Orders:
     return Orders(tokens[blocking.queries], tokens[blocking.keys], blocking.queries.is_identity)
 
 
+def eight_bit_statistics(
+    plan: Plan, inputs: Inputs, blocking: Blocking, key_order: Tensor
+) -> tuple[Permutation, Permutation, EightBit]:
+    """Returns the jobs for k and for v that find the centres and the balance, and the record that they fill.
+
+    The caller runs the jobs with `permute_and_pool`, and may first add other results to them, and centroids to the
+    record. Where q is as long as k, the queries of masked tokens are taken for padding, and left out of the sample.
+    """
+    (q, k, v, key_mask), sizes = inputs, (blocking.keys.block, blocking.group)
+    key_centre, value_centre, factors = (plan.empty((x.shape[0], *x.shape[2:]), torch.float32) for x in (k, v, k))
+    balance = Balance(q, key_mask if q.shape[1] == k.shape[1] else None, factors)
+    keys = Permutation(k, key_order, key_mask, *sizes, centre=key_centre, balance=balance)
+    values = Permutation(v, key_order, key_mask, *sizes, centre=value_centre)
+    return keys, values, EightBit(key_order, key_centre, value_centre, factors)
+
+
 def permute(
     plan: Plan,
     inputs: Inputs,
@@ -96,21 +112,23 @@ def permute(
 ) -> Permuted:
     """Permutes k and v in one launch. Given `queries`, it pools them too, and the keys, for a selection."""
     (_, k, v, key_mask), groups = inputs, blocking.keys.slots // blocking.group
-    keys, values = (Permutation(x, orders.keys, key_mask, blocking.keys.block, blocking.group) for x in (k, v))
-    key_means = None
+    key_means = eight_bit = None
     if blocking.eight_bit and blocking.fill:  # They are the centroids too.
         key_means = empty_means(plan, k, groups)
     elif queries is not None and queries.means is not None:
         key_means = empty_means(plan, k, groups, queries.means.dtype)
-    keys, eight_bit = keys._replace(means=key_means, occupancy=into.occupancy), None
     if blocking.eight_bit:  # The pass that quantizes k and v permutes them.
-        key_centre, value_centre = (plan.empty((x.shape[0], *x.shape[2:]), torch.float32) for x in (k, v))
-        value_means = empty_means(plan, v, groups) if blocking.fill else None
-        keys, values = keys._replace(centre=key_centre), values._replace(means=value_means, centre=value_centre)
-        eight_bit = EightBit(orders.keys, key_centre, value_centre, key_means if blocking.fill else None, value_means)
+        keys, values, eight_bit = eight_bit_statistics(plan, inputs, blocking, orders.keys)
+        if blocking.fill:
+            values = values._replace(means=empty_means(plan, v, groups))
+            eight_bit = eight_bit._replace(key_centroids=key_means, value_centroids=values.means)
     else:
+        keys, values = (
+            Permutation(x, orders.keys, key_mask, blocking.keys.block, blocking.group, rows.transpose(1, 2))
+            for x, rows in ((k, into.k), (v, into.v))
+        )
         k, v = into.k.transpose(1, 2), into.v.transpose(1, 2)
-        keys, values = keys._replace(rows=k), values._replace(rows=v)
+    keys = keys._replace(means=key_means, occupancy=into.occupancy)
     backend_of(plan).permute_and_pool(plan, values, keys, *([] if queries is None else [queries]))
     return Permuted(k, v, eight_bit, key_means)
 

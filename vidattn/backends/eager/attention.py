@@ -87,7 +87,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Out
     queries = _to_slots(q.transpose(1, 2), layout)
     if eight_bit is not None:
         assert isinstance(layout, Blocks)
-        queries, (k, v) = round_queries(queries), round_keys_and_values(k, v, layout, eight_bit)
+        queries, (k, v) = round_queries(queries, eight_bit), round_keys_and_values(k, v, layout, eight_bit)
     keys, values = (_key_rows(x, layout) for x in (k, v))
     out = queries.new_zeros((*queries.shape[:3], v.shape[3]))
     lse = queries.new_full(

@@ -18,7 +18,7 @@ def _rounded(x: Tensor, dims: tuple[int, ...], integer: bool) -> Tensor:
 
 
 def round_keys_and_values(k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightBit) -> tuple[Tensor, Tensor]:
-    """Returns k and v permuted, centred and rounded: [B, rows, Hk, D]."""
+    """Returns k and v permuted, centred, balanced and rounded: [B, rows, Hk, D]."""
 
     def rounded(x: Tensor, centre: Tensor, centroids: Tensor | None, integer: bool) -> Tensor:
         rows = take(x.transpose(1, 2), eight_bit.order).float()
@@ -26,6 +26,8 @@ def round_keys_and_values(k: Tensor, v: Tensor, layout: Blocks, eight_bit: Eight
             rows = torch.cat([rows, centroids], 2)
         rows = F.pad(rows, (0, 0, 0, layout.key_length - rows.shape[2]))
         rows = (rows - centre[:, :, None]).where(keys_per_slot(layout)[..., None] > 0, 0)
+        if integer:
+            rows /= eight_bit.balance[:, :, None]
         blocks = rows.unflatten(2, (-1, min(layout.key_block, precision.MAX_QUANT_BLOCK)))
         return _rounded(blocks, (3, 4), integer).flatten(2, 3).transpose(1, 2)
 
@@ -33,8 +35,10 @@ def round_keys_and_values(k: Tensor, v: Tensor, layout: Blocks, eight_bit: Eight
     return keys, rounded(v, eight_bit.value_centre, eight_bit.value_centroids, integer=False)
 
 
-def round_queries(queries: Tensor) -> Tensor:
-    return _rounded(queries, (3,), True)
+def round_queries(queries: Tensor, eight_bit: EightBit) -> Tensor:
+    """Returns the queries [B, H, slots, D] balanced and rounded."""
+    balance = eight_bit.balance.repeat_interleave(queries.shape[1] // eight_bit.balance.shape[1], 1)
+    return _rounded(queries * balance[:, :, None], (3,), True)
 
 
 def round_weights(weights: Tensor) -> Tensor:

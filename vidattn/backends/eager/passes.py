@@ -8,7 +8,7 @@ from vidattn.backends.plan import Plan
 from vidattn.core import settings
 from vidattn.core.layouts import Blocks
 from vidattn.core.order import SerpentineOrder, cdiv
-from vidattn.core.permutation import Permutation
+from vidattn.core.permutation import OUTLIER_RATIO, SAMPLE_ROUNDS, SAMPLE_ROWS, SAMPLE_STEP, Permutation
 from vidattn.core.selection import EMPTY_SCORE, SCORE_LIMIT, Quota
 
 _SCORES = 2**23  # of block pairs, at one time
@@ -61,7 +61,10 @@ def serpentine_order(plan: Plan, order: SerpentineOrder) -> Tensor:
 
 def permute_and_pool(plan: Plan, *permutations: Permutation) -> None:
     for permutation in permutations:
-        plan.call(_permute_and_pool, permutation)
+        if permutation.by_block:
+            plan.call(_permute_and_pool, permutation)
+        if permutation.centre is not None:
+            plan.call(_statistics, permutation)
 
 
 def _permute_and_pool(job: Permutation) -> None:
@@ -80,10 +83,36 @@ def _permute_and_pool(job: Permutation) -> None:
         job.occupancy.valid.copy_(valid)
         job.occupancy.counts.copy_(valid.unflatten(2, (-1, job.block)).sum(3))
         job.occupancy.sizes.copy_(sizes)
-    if job.centre is not None:
-        drawn = slice(0, None, job.centre_stride)
-        count = valid[:, :, drawn].sum(2, keepdim=True).clamp(min=1)
-        job.centre.copy_(rows[:, :, drawn].sum(2, dtype=torch.float32) / count)
+
+
+def _sample_moments(x: Tensor, mask: Tensor | None, heads: int) -> tuple[Tensor, Tensor]:
+    """Returns the mean and the mean square [B, heads, D] of a sample of x, whose own heads may come in groups."""
+    group = x.shape[2] // heads
+    draws = torch.arange(max(SAMPLE_ROUNDS, group) * SAMPLE_ROWS, device=x.device).view(-1, SAMPLE_ROWS)
+    tokens = draws * SAMPLE_STEP % 2**32 * x.shape[1] >> 32
+    own_heads = torch.arange(heads, device=x.device)[:, None, None] * group + draws // SAMPLE_ROWS % group
+    rows = x[:, tokens, own_heads].float()
+    norms = rows.abs().sum(4)
+    live = norms.isfinite() if mask is None else norms.isfinite() & mask[:, None, tokens]
+    sized = live & (norms > 0)
+    typical = (norms.where(sized, 1).log2().sum(3, keepdim=True) / sized.sum(3, keepdim=True).clamp(min=1)).exp2()
+    live &= norms <= OUTLIER_RATIO * typical
+    rows, count = rows.where(live[..., None], 0), live.sum((2, 3)).clamp(min=1)[..., None]
+    return rows.sum((2, 3)) / count, rows.square().sum((2, 3)) / count
+
+
+def _statistics(job: Permutation) -> None:
+    assert job.centre is not None
+    mean, square = _sample_moments(job.x, job.mask, job.x.shape[2])
+    job.centre.copy_(mean)
+    if job.balance is not None:
+        keys = (square - mean.square()).clamp(min=0).sqrt()
+        queries = _sample_moments(job.balance.q, job.balance.mask, job.x.shape[2])[1].sqrt()
+        sizes = (keys * queries).sqrt()
+        limits = sizes.maximum(sizes.mean(2, keepdim=True) / 2)
+        neutral = (keys.sum(2, keepdim=True) / queries.sum(2, keepdim=True)).sqrt()
+        factors = neutral.maximum(keys / limits).minimum(limits / queries)
+        job.balance.factors.copy_(factors.where(factors.isfinite() & (factors > 0), 1))
 
 
 def unpermute(plan: Plan, permutation: Permutation) -> None:

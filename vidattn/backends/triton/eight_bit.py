@@ -1,6 +1,7 @@
 """Q.K in int8 and P.V in fp8, as in SageAttention2 (Zhang et al., 2024).
 
 Keys and values are centred, which softmax allows, and scaled for each block of slots. Each query has its own scale.
+Each channel is first balanced between q and k, so that a few large ones do not set the scales.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ _INT8, _FP8, _FLOOR = map(tl.constexpr, (precision.INT8_MAX, precision.FP8_MAX, 
 class Scales(NamedTuple):
     blocks: Any  # fp32 [B, Hk, blocks, 2]: for keys and for values
     value_centres: Any  # fp32 [B, Hk, Dv]
+    balance: Any  # fp32 [B, Hk, D]
 
 
 @triton.jit
@@ -39,8 +41,12 @@ def _to_int8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantize_queries(query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    query = query.to(tl.float32)
+def quantize_queries(
+    query: tl.tensor, scales: Scales, work: WorkTile, dims: tl.tensor, cfg: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Balances a tile of queries whose columns are `dims`. Returns it in int8, and each row's scale."""
+    balance = tl.load(scales.balance + work.key_row * cfg.HEAD_DIM + dims, dims < cfg.HEAD_DIM, other=1.0)
+    query = query.to(tl.float32) * balance[None, :]
     scale = tl.maximum(tl.max(tl.abs(query), 1) / _INT8, _FLOOR)
     return _to_int8(query * (1.0 / scale)[:, None]), scale
 
@@ -67,10 +73,11 @@ def value_centre(scales: Scales, work: WorkTile, dims: tl.tensor, cfg: tl.conste
 
 
 class _Side(NamedTuple):
-    """The keys or the values. `centroids` may be None."""
+    """The keys or the values. `centroids` and `balance` may be None."""
 
     centres: Any
     centroids: Any
+    balance: Any
 
 
 class _Layout(NamedTuple):
@@ -99,6 +106,8 @@ def _centred(
             places = side.centroids + (row * layout.groups + groups)[:, None] * size + dims
             tile = tl.load(places, live[:, None] & (dims < size), other=0.0)
     tile = tl.where(live[:, None], tile - tl.load(side.centres + row * size + dims, dims < size, other=0.0), 0.0)
+    if side.balance is not None:
+        tile *= 1.0 / tl.load(side.balance + row * size + dims, dims < size, other=1.0)
     scale = tl.maximum(tl.max(tl.abs(tile)) / limit, _FLOOR)
     return tile * (1.0 / scale), scale
 
@@ -153,7 +162,7 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightB
     )
     keys = plan.empty((batch, heads, layout.key_length, width), torch.int8)
     values = plan.empty((batch, heads, blocks * value_width, block), torch.float8_e4m3fn)
-    scales = Scales(plan.empty((batch, heads, blocks, 2), torch.float32), eight_bit.value_centre)
+    scales = Scales(plan.empty((batch, heads, blocks, 2), torch.float32), eight_bit.value_centre, eight_bit.balance)
     order_batch, order_head, _ = broadcast_strides(eight_bit.order)
     tables = eight_bit.order, valid, sizes if layout.fill_group else None
     launch(
@@ -161,9 +170,9 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightB
         _quantize_kernel,
         batch * heads * blocks,
         rows_of(k),
-        _Side(eight_bit.key_centre, eight_bit.key_centroids),
+        _Side(eight_bit.key_centre, eight_bit.key_centroids, eight_bit.balance),
         rows_of(v),
-        _Side(eight_bit.value_centre, eight_bit.value_centroids),
+        _Side(eight_bit.value_centre, eight_bit.value_centroids, None),
         _Layout(*tables, order_batch, order_head, heads, blocks, valid.shape[2], sizes.shape[2]),
         keys,
         values,

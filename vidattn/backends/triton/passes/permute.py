@@ -4,29 +4,42 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.launch import KernelConfig, kernel_config, launch
 from vidattn.backends.triton.memory import Rows, broadcast_strides, load_rows, rows_of, store_rows
 from vidattn.backends.triton.tiles import padded_head_dim
-from vidattn.core.permutation import Permutation
+from vidattn.core.permutation import OUTLIER_RATIO, SAMPLE_ROUNDS, SAMPLE_ROWS, SAMPLE_STEP, Permutation
+
+_ROUNDS, _ROWS, _STEP, _OUTLIER_RATIO = map(tl.constexpr, (SAMPLE_ROUNDS, SAMPLE_ROWS, SAMPLE_STEP, OUTLIER_RATIO))
+
+
+class _Source(NamedTuple):
+    """How to sample a tensor. `mask` may be None."""
+
+    mask: Any
+    mask_batch: int
+    mask_token: int
+    tokens: int
+    group: int  # its heads for each of the job's
 
 
 class _Job(NamedTuple):
     """A Permutation, as the kernels take it."""
 
     x: Rows
+    q: Rows | None  # of the Balance
     order: Any
     order_batch: int
     order_head: int
-    mask: Any
-    mask_batch: int
-    mask_token: int
+    source: _Source
+    query_source: _Source | None
     rows: Any
     means: Any
     occupancy: Any
     centre: Any
-    centre_stride: int
+    factors: Any
     slots: int
     heads: int
     blocks: int  # the programs for each head
@@ -44,12 +57,15 @@ def _locate(job: _Job, program: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _gather(job: _Job, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, cfg: tl.constexpr) -> tuple[Any, Any]:
+def _gather(
+    x: Rows, source: _Source, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, cfg: tl.constexpr
+) -> tuple[Any, Any]:
     """Loads these tokens, with zeros for holes and masked ones. Also returns which are valid."""
     live = tokens >= 0
-    if job.mask is not None:
-        live = tl.load(job.mask + batch * job.mask_batch + tokens.to(tl.int64) * job.mask_token, live, other=0) != 0
-    return load_rows(job.x, batch, head, tokens, live, tl.arange(0, cfg.BLOCK_D), cfg.HEAD_DIM), live
+    if source.mask is not None:
+        places = source.mask + batch * source.mask_batch + tokens.to(tl.int64) * source.mask_token
+        live = tl.load(places, live, other=0) != 0
+    return load_rows(x, batch, head, tokens, live, tl.arange(0, cfg.BLOCK_D), cfg.HEAD_DIM), live
 
 
 @triton.jit
@@ -62,7 +78,7 @@ def _permute_block(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
         for first in tl.static_range(0, cfg.GROUP, cfg.TILE):
             within = group * cfg.GROUP + first + tl.arange(0, cfg.TILE)
             slots = block * cfg.BLOCK + within
-            tile, live = _gather(job, batch, head, tl.load(order + slots), cfg)
+            tile, live = _gather(job.x, job.source, batch, head, tl.load(order + slots), cfg)
             sums += tile.to(tl.float32)
             valid += live.to(tl.int32)
             if job.occupancy is not None:
@@ -91,18 +107,53 @@ def _permute_block(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
 
 
 @triton.jit
-def _average_sample(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
-    """Stores a head's centre, in the program of its first block."""
-    batch, head, block, order, _ = _locate(job, program)
+def _sample_moments(
+    x: Rows, source: _Source, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each channel's mean and mean square in a sample of x."""
+    sums, squares, count = tl.zeros([cfg.BLOCK_D], tl.float32), tl.zeros([cfg.BLOCK_D], tl.float32), 0
+    for turn in range(tl.maximum(source.group, _ROUNDS)):
+        draws = (tl.arange(0, _ROWS) + turn * _ROWS).to(tl.int64)
+        tokens = (draws * _STEP & 0xFFFFFFFF) * source.tokens >> 32
+        tile, live = _gather(x, source, batch, head * source.group + turn % source.group, tokens, cfg)
+        rows = tile.to(tl.float32)
+        norms = tl.sum(tl.abs(rows), 1)
+        sized = (norms > 0.0) & (norms < float("inf"))
+        typical = tl.exp2(tl.sum(tl.log2(tl.where(sized, norms, 1.0))) / tl.maximum(tl.sum(sized.to(tl.int32)), 1))
+        live &= norms <= typical * _OUTLIER_RATIO
+        rows = tl.where(live[:, None], rows, 0.0)
+        sums += tl.sum(rows, 0)
+        squares += tl.sum(rows * rows, 0)
+        count += tl.sum(live.to(tl.int32))
+    return sums / tl.maximum(count, 1), squares / tl.maximum(count, 1)
+
+
+@triton.jit
+def _balance(queries: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Returns the factors of a Balance, from each channel's RMS in q and standard deviation in k."""
+    sizes = tl.sqrt(keys * queries)
+    mean = tl.sum(sizes) / cfg.HEAD_DIM
+    usable = (mean > 0.0) & (mean < float("inf"))
+    limits = tl.where(usable, tl.maximum(sizes, mean / 2), 1.0)
+    neutral = tl.sqrt(tl.sum(keys) / tl.where(usable, tl.sum(queries), 1.0))
+    factors = tl.maximum(neutral, keys / limits)
+    factors = tl.where(factors * queries > limits, limits / tl.where(queries > 0.0, queries, 1.0), factors)
+    return tl.where(usable, factors, 1.0)
+
+
+@triton.jit
+def _statistics(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
+    """Stores a head's centre and any balance, in the program of its first block."""
+    batch, head, block, _, _ = _locate(job, program)
     if block == 0:
-        sums, valid = tl.zeros([cfg.TILE, cfg.BLOCK_D], tl.float32), tl.zeros([cfg.TILE], tl.int32)
-        for first in range(0, tl.cdiv(job.slots, job.centre_stride), cfg.TILE):
-            slots = (first + tl.arange(0, cfg.TILE)) * job.centre_stride
-            tile, live = _gather(job, batch, head, tl.load(order + slots, slots < job.slots, other=-1), cfg)
-            sums += tile.to(tl.float32)
-            valid += live.to(tl.int32)
-        dims, mean = tl.arange(0, cfg.BLOCK_D), tl.sum(sums, 0) / tl.maximum(tl.sum(valid), 1)
-        tl.store(job.centre + (batch * job.heads + head) * cfg.HEAD_DIM + dims, mean, dims < cfg.HEAD_DIM)
+        dims = tl.arange(0, cfg.BLOCK_D)
+        places = (batch * job.heads + head) * cfg.HEAD_DIM + dims
+        mean, square = _sample_moments(job.x, job.source, batch, head, cfg)
+        tl.store(job.centre + places, mean, dims < cfg.HEAD_DIM)
+        if job.factors is not None:
+            query_square = _sample_moments(job.q, job.query_source, batch, head, cfg)[1]
+            factors = _balance(tl.sqrt(query_square), tl.sqrt(tl.maximum(square - mean * mean, 0.0)), cfg)
+            tl.store(job.factors + places, factors, dims < cfg.HEAD_DIM)
 
 
 @triton.jit
@@ -111,7 +162,7 @@ def _run(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
         if cfg.BY_BLOCK:
             _permute_block(job, program, cfg)
         if job.centre is not None:
-            _average_sample(job, program, cfg)
+            _statistics(job, program, cfg)
 
 
 @triton.jit
@@ -140,24 +191,30 @@ def _unpermute_kernel(job: _Job, cfg: tl.constexpr) -> None:
         store_rows(job.x, batch, head, tokens, tokens >= 0, dims, cfg.HEAD_DIM, tile)
 
 
+def _source(x: Tensor, mask: Tensor | None, heads: int) -> _Source:
+    mask_batch, mask_token = (0, 0) if mask is None else mask.stride()
+    return _Source(mask, mask_batch, mask_token, x.shape[1], x.shape[2] // heads)
+
+
 def _arguments(job: Permutation) -> tuple[_Job, KernelConfig]:
     (batch, _, heads, size), slots = job.x.shape, job.order.shape[2]
-    by_block = any(x is not None for x in (job.rows, job.means, job.occupancy))
-    blocks, width = slots // job.block if by_block else 1, padded_head_dim(size)
+    blocks, width = slots // job.block if job.by_block else 1, padded_head_dim(size)
     order_batch, order_head, _ = broadcast_strides(job.order)
-    mask_batch, mask_token = (0, 0) if job.mask is None else job.mask.stride()
     cfg = kernel_config(
         BLOCK=job.block,
         GROUP=job.group,
         TILE=min(job.group, 4096 // width),
         HEAD_DIM=size,
         BLOCK_D=width,
-        BY_BLOCK=by_block,
+        BY_BLOCK=job.by_block,
         CENTROIDS=job.appends_centroids,
     )
-    sources = rows_of(job.x), job.order, order_batch, order_head, job.mask, mask_batch, mask_token
-    results = None if job.rows is None else rows_of(job.rows), job.means, job.occupancy, job.centre
-    return _Job(*sources, *results, job.centre_stride, slots, heads, blocks, batch * heads * blocks), cfg
+    q = query_source = factors = None
+    if (balance := job.balance) is not None:
+        q, query_source, factors = rows_of(balance.q), _source(balance.q, balance.mask, heads), balance.factors
+    sources = rows_of(job.x), q, job.order, order_batch, order_head, _source(job.x, job.mask, heads), query_source
+    results = None if job.rows is None else rows_of(job.rows), job.means, job.occupancy, job.centre, factors
+    return _Job(*sources, *results, slots, heads, blocks, batch * heads * blocks), cfg
 
 
 def permute_and_pool(plan: Plan, *permutations: Permutation) -> None:

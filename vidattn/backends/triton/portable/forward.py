@@ -62,7 +62,7 @@ def _forward_kernel(
     query_rows = head_row(work, work.head, sizes) * sizes.queries + tokens
     query = load_rows(q, work.batch, work.head, tokens, live, tl.arange(0, cfg.BLOCK_D), cfg.HEAD_DIM)
     if cfg.QUANT_BLOCK:
-        query, query_scale = quantize_queries(query)
+        query, query_scale = quantize_queries(query, scales, work, tl.arange(0, cfg.BLOCK_D), cfg)
     if cfg.DROPOUT:
         seeds = tl.load(tables.dropout_seeds + query_rows, live, other=0)
 

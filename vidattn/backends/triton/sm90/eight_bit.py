@@ -100,7 +100,7 @@ def _hopper_eight_bit_kernel(
 
     tokens, live = query_tokens(work, work.first + gl.arange(0, cfg.BLOCK_M, memory_rows), tables, cfg)
     gathered = load_rows(q, work.batch, work.head, tokens, live, gl.arange(0, cfg.BLOCK_D, memory_dims), cfg.HEAD_DIM)
-    rounded, query_scales = quantize_queries(gathered)
+    rounded, query_scales = quantize_queries(gathered, scales, work, gl.arange(0, cfg.BLOCK_D, memory_dims), cfg)
     query_scale = gl.convert_layout(query_scales, score_rows)
     query = gl.allocate_shared_memory(
         gl.int8, [cfg.BLOCK_M, cfg.BLOCK_D], gl.NVMMASharedLayout(cfg.BLOCK_D, 8), rounded
