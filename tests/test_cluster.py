@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vidattn
-from tests import oracle, passes, tiny_pipelines
+from tests import cluster_oracle, oracle, passes, tiny_pipelines
 from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid
 from vidattn.core.settings import override
 from vidattn.variants.cluster import eager, op
+from vidattn.variants.cluster.centroids import SCORE_CHUNK, Centroids
 from vidattn.variants.cluster.order import passes_of, sample
 from vidattn.variants.cluster.tree import Leaves
 
@@ -23,52 +24,67 @@ def cluster(**options):
     return vidattn.build({"type": "cluster", "block": 64, **options})
 
 
-def slots_of_video(order, grid, length):
-    """Each token's slot [B, H, S], or -1 for context. The video must fill the first slots, each token once."""
-    video = order[:, :, : grid.tokens].long().cpu()
-    assert (video.sort().values == grid.start + torch.arange(grid.tokens)).all()
-    return torch.full((*video.shape[:2], length), -1).scatter(2, video, torch.arange(grid.tokens).expand_as(video))
-
-
-def heaviest_blocks(q, k, query_slots, key_slots, block, count, key_mask, query_mask):
-    """[B, H, Sq, Sk]: every token is replaced by its group's mean, and dense attention is summed over block pairs."""
-
-    def group_means(x, slots, valid):
-        # Context tokens form groups in their own order.
-        labels = torch.where(slots < 0, -1 - ((slots < 0).cumsum(2) - 1) // 32, slots // 32)
-        together = ((labels[..., None] == labels[..., None, :]) & valid[:, None, None]).double()
-        return torch.einsum("bhij,bjhd->bihd", together / together.sum(3, keepdim=True).clamp(min=1), x.cpu().double())
-
-    queries = group_means(q, query_slots, query_mask)
-    weights = oracle.weights(queries, group_means(k, key_slots, key_mask), key_mask[:, None, None])[0]
-    weights = weights * query_mask[:, None, :, None]
-    key_slots = key_slots.repeat_interleave(q.shape[2] // k.shape[2], 1)
-    rows, columns = (
-        (x[..., None] // block == torch.arange(x.max() // block + 1)).double() for x in (query_slots, key_slots)
-    )
-    kept = (rows.mT @ weights @ columns).argsort(descending=True, stable=True).argsort() < count
-    allowed = (rows @ kept.double() @ columns.mT > 0) | (query_slots < 0)[..., None] | (key_slots < 0)[:, :, None]
-    return (allowed & key_mask[:, None, None]).to(q.device)
+def assert_best_are_kept(scores, keep, count, shared):
+    """Among the video's pairs that hold a key. The scores are rounded to 8 bits, and their inputs to 11."""
+    assert keep.any(1).all() and not keep[:, scores.sum(0) == 0].any()
+    if shared:  # Each row's best is kept whatever it scores.
+        assert (scores.where(keep, 0).amax(1) >= 0.98 * scores.amax(1)).all()
+        assert keep.sum() == min(count, len(keep) * (scores.sum(0) > 0).sum())
+        chosen = scores.where(keep & (scores < 0.98 * scores.amax(1, keepdim=True)), math.inf)
+        assert chosen.min() >= 0.98 * scores.where(~keep, 0).max()
+    else:
+        assert (keep.sum(1) == count).all()
+        assert (scores.where(keep, math.inf).amin(1) >= 0.98 * scores.where(~keep, 0).amax(1)).all()
 
 
 def check(tensors, grid, key_grid=None, key_mask=None, sparsity=0.5, block=64, fill="centroids"):
     q, k, _ = tensors
-    grids = grid, key_grid or grid
-    orders = passes.content_orders(q, k, key_mask, grids, block)
-    slots = [slots_of_video(*arguments) for arguments in zip(orders, grids, (q.shape[1], k.shape[1]), strict=True)]
-    count = max(1, math.floor((1 - sparsity) * math.ceil(grids[1].tokens / block)))
-    valid = torch.ones(k.shape[:2], dtype=torch.bool) if key_mask is None else key_mask.cpu()
-    asking = valid if key_grid is None else torch.ones(q.shape[:2], dtype=torch.bool)
-    reference = partial(oracle.attention, allowed=heaviest_blocks(q, k, *slots, block, count, valid, asking))
+    layer = partial(cluster(sparsity=sparsity, block=block, fill=fill), grid=grid, key_grid=key_grid, key_mask=key_mask)
+    choice = cluster_oracle.choice_of(layer, tensors, grid)
+    valid = k.new_ones(k.shape[:2], dtype=torch.bool) if key_mask is None else key_mask
+    options = choice, block, valid, valid if key_grid is None else q.new_ones(q.shape[:2], dtype=torch.bool)
+
+    rows, columns = math.ceil(grid.tokens / block), math.ceil((key_grid or grid).tokens / 64)
+    assert choice.keep[:, :, rows:].all() and choice.keep[..., columns:].all()
+    count = max(rows, int((1 - sparsity) * rows * columns)) if fill else max(1, int((1 - sparsity) * columns))
+    if sparsity and columns > 1:
+        scores = cluster_oracle.scores(*tensors, *options, by_risk=bool(fill))
+        for head in zip(*(x[:, :, :rows, :columns].flatten(0, 1) for x in (scores, choice.keep)), strict=True):
+            assert_best_are_kept(*head, count, shared=bool(fill))
+
     if fill:
-        reference = partial(oracle.filled_attention, **reference.keywords, groups=slots[1] // 32, key_mask=key_mask)
-    layer = cluster(sparsity=sparsity, block=block, fill=fill)
-    assert_matches(partial(layer, grid=grid, key_grid=key_grid, key_mask=key_mask), reference, tensors)
+        assert_matches(layer, lambda *x: cluster_oracle.attention(*x, *options), tensors)
+    else:
+        assert_matches(layer, partial(oracle.attention, allowed=choice.allowed(block) & valid[:, None, None]), tensors)
 
 
 def test_context_a_mask_and_groups(device):
     key_mask = torch.rand(2, 160, generator=torch.Generator().manual_seed(4)) < 0.8
     check(inputs(device, 160, batch=2, key_heads=1), Grid(3, 7, 7, start=9), key_mask=key_mask.to(device))
+
+
+def test_queries_with_a_common_direction(device):
+    """The weights within a group are then far from equal, and carry much of the gradient."""
+    q, k, v = inputs(device, 330, heads=1, size=16, dtype=torch.float32)
+    check([q + 2, k, v], Grid(330, 1, 1), sparsity=0.625)
+
+
+def test_equal_queries_lose_nothing_to_the_centroids(device):
+    q, k, v = inputs(device, 400, heads=1, size=16, dtype=torch.float32)
+    q = 2 * q[:, :1].expand_as(q)
+    torch.testing.assert_close(cluster()(q, k, v), oracle.attention(q, k, v), atol=2e-5, rtol=0)
+
+
+def test_a_sink_does_not_hide_in_its_centroid():
+    def error(q, k, v):
+        dense = oracle.attention(q, k, v)
+        return (vidattn.build({"type": "cluster", "sparsity": 0.8})(q, k, v) - dense).norm() / dense.norm()
+
+    q, k, v = cluster_oracle.scene(ANYWHERE)
+    q[..., 0], k[..., 0] = 10, 0
+    plain = error(q, k, v)
+    k[0, 77], k[0, 77, :, 0] = 0, 128**0.5
+    assert error(q, k, v) < max(plain, 0.05)
 
 
 @pytest.mark.parametrize("fill", ["centroids", None])
@@ -136,19 +152,39 @@ def test_reduce_overhead(options):
         torch.testing.assert_close(compiled(*tensors), vidattn.attention(*tensors), atol=5e-3, rtol=0)
 
 
-def test_masses_in_slabs(kernel_device, poison):
+def leaves_and_centroids(device):
     generator = torch.Generator().manual_seed(8)
-    queries, keys = (
-        Leaves(
-            torch.randn(1, heads, n, 32, generator=generator).half(),
-            torch.randint(33, (1, heads, n), generator=generator).int(),
-        )
-        for heads, n in ((2, 160), (1, 148))
+    means, keys = (torch.randn(1, heads, n, 32, generator=generator).half() for heads, n in ((2, 160), (1, 148)))
+    bias, risk = torch.rand(2, 1, 1, 148, generator=generator)
+    bias[..., 20:23], means[0, 1, 9, 3] = -math.inf, math.nan
+    queries = Leaves(means, torch.randint(33, (1, 2, 160), generator=generator).int())
+    return Leaves(*(x.to(device) for x in queries)), Centroids(*(x.to(device) for x in (keys, keys, bias, risk)))
+
+
+def test_masses_in_slabs(kernel_device, poison):
+    arguments = 4, slice(1, 39), 70, 0.3
+    found = passes.run(
+        lambda plan, *x: passes_of(plan).masses(plan, *x, *arguments), *leaves_and_centroids(kernel_device)
     )
-    arguments = 4, slice(3, 39), 35, 0.3
-    on_device = (Leaves(*(x.to(kernel_device) for x in groups)) for groups in (queries, keys))
-    found = passes.run(lambda plan, *leaves: passes_of(plan).masses(plan, *leaves, *arguments), *on_device)
-    torch.testing.assert_close(found.cpu(), eager._masses(queries, keys, *arguments), atol=1e-3, rtol=0)
+    torch.testing.assert_close(found.cpu(), eager._masses(*leaves_and_centroids("cpu"), *arguments), atol=1e-3, rtol=0)
+
+
+def test_scores_equal_their_twin(kernel_device, poison):
+    found, expected = (torch.empty(1, 2, 40, 74, dtype=torch.int16, device=own) for own in (kernel_device, "cpu"))
+    arguments = *leaves_and_centroids(kernel_device), (38, 71), 0.3, found
+    passes.run(lambda plan, *x: passes_of(plan).scores(plan, *x), *arguments)
+    eager._scores(*leaves_and_centroids("cpu"), (38, 71), 0.3, expected)
+    assert (found.cpu() - expected).abs().max() <= 1 and not found[:, :, :38, 10].any()
+
+
+@settings(max_examples=6)
+@given(st.integers(1, 20_000), st.sampled_from([2, 5, 300, 2**15]), st.floats(0, 1))
+def test_a_budget_is_spent_on_the_best_pairs(device, pairs, levels, share):
+    padded = torch.randint(levels, (1, 2, 3 * SCORE_CHUNK), generator=torch.Generator().manual_seed(9)).short()
+    scores, count = padded.to(device)[:, :, None, :pairs], max(1, int(share * pairs))
+    keep = torch.empty(scores.shape, dtype=torch.bool, device=device)
+    passes.run(lambda plan, *x: passes_of(plan).keep_best(plan, *x), scores, count, keep)
+    assert torch.equal(keep, (scores.argsort(descending=True, stable=True).argsort() < count) & (scores > 0))
 
 
 def test_selection_in_slabs(device):
@@ -204,13 +240,12 @@ def ridge_fit(out, dense, rows, video):
 
 
 def test_correction_is_the_ridge_fit(device):
-    q, k, _ = tensors = inputs(device, 150, heads=1, size=16, dtype=torch.float32)
+    q, _, _ = tensors = inputs(device, 150, heads=1, size=16, dtype=torch.float32)
     grid = Grid(140, 1, 1, start=4)
-    slots = [slots_of_video(order, grid, 150) for order in passes.content_orders(q, k, None, (grid, grid), 64)]
-    allowed = heaviest_blocks(q, k, *slots, 64, 1, *torch.ones(2, 1, 150, dtype=torch.bool))
-    sparse = partial(oracle.filled_attention, allowed=allowed, groups=slots[1] // 32)
+    choice, valid = cluster_oracle.choice_of(partial(cluster(), grid=grid), tensors, grid), q[:, :, 0, 0].isfinite()
+    sparse = partial(cluster_oracle.attention, choice=choice, block=64, key_mask=valid, query_mask=valid)
     rows = passes.run(lambda plan, _: sample(plan, 384, 140), q)
-    reference = partial(fitted, sparse=sparse, rows=4 + rows, video=slots[0][0, 0].to(device) >= 0)
+    reference = partial(fitted, sparse=sparse, rows=4 + rows, video=choice.query_slots[0, 0] < 140)
     trained = assert_matches(partial(cluster(correction=True), grid=grid), reference, tensors)[0]
     # In inference, the op fits it itself.
     torch.testing.assert_close(cluster(correction=True)(*tensors, grid=grid), trained, atol=2e-5, rtol=0)

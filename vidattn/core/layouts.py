@@ -44,6 +44,8 @@ class Blocks(NamedTuple):
     fill_group: int = 0
     in_order: bool = False  # a promise that `query_order` puts token i in slot i
     lists: BlockLists | None = None  # of the query blocks, where the selection has already made them
+    centroid_bias: Tensor | None = None  # fp32 [B, Hk, groups]: in place of log(size), and -inf for an empty group
+    centroid_bias_grad: Tensor | None = None  # zeros, to which the backward pass adds that bias's gradient
 
     @property
     def centroid_blocks(self) -> int:

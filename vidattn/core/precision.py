@@ -28,7 +28,7 @@ class EightBit(NamedTuple):
     key_centre: Tensor  # fp32 [B, Hk, D]: subtracted before rounding, which softmax allows
     value_centre: Tensor
     balance: Tensor  # fp32 [B, Hk, D]: multiplies q and divides the centred k before rounding
-    key_centroids: Tensor | None = None  # fp32 [B, Hk, groups, D], neither centred nor balanced
+    key_centroids: Tensor | None = None  # [B, Hk, groups, D], neither centred nor balanced
     value_centroids: Tensor | None = None
 
 

@@ -144,6 +144,18 @@ def forward(plan: Plan, q: Tensor, permuted: Permuted, blocking: Blocking, layou
     attend(plan, q, permuted.k, permuted.v, params, into.output)
 
 
+def permuted_grads(
+    plan: Plan, q: Tensor, blocking: Blocking, layout: Blocks, result: BlockResult, grads: OutputGrads, q_grad: Tensor
+) -> InputGrads:
+    """Fills `q_grad`, and returns it with the gradients of the permuted k and v, each [B, rows, Hk, D]."""
+    if blocking.eight_bit:  # A traced graph may get inputs that need a gradient after the variant's own check.
+        raise RuntimeError("precision 8bit is for inference and has no gradient: leave it out")
+    k, v = result.k.transpose(1, 2), result.v.transpose(1, 2)
+    into = InputGrads(q_grad, plan.empty_like(k), plan.empty_like(v))
+    backend_of(plan).backward(plan, q, k, v, AttentionParams(layout, blocking.softmax), result.output, grads, into)
+    return into
+
+
 def backward(
     plan: Plan,
     q: Tensor,
@@ -154,11 +166,7 @@ def backward(
     grads: OutputGrads,
     into: InputGrads,
 ) -> None:
-    if blocking.eight_bit:  # A traced graph may get inputs that need a gradient after the variant's own check.
-        raise RuntimeError("precision 8bit is for inference and has no gradient: leave it out")
-    backend, k, v = backend_of(plan), result.k.transpose(1, 2), result.v.transpose(1, 2)
-    permuted = InputGrads(into.q, plan.empty_like(k), plan.empty_like(v))
-    backend.backward(plan, q, k, v, AttentionParams(layout, blocking.softmax), result.output, grads, permuted)
+    permuted = permuted_grads(plan, q, blocking, layout, result, grads, into.q)
     for x, rows in ((into.k, permuted.k), (into.v, permuted.v)):
         job = Permutation(x, key_order, None, blocking.keys.block, blocking.group, rows, occupancy=result.occupancy)
-        backend.unpermute(plan, job)
+        backend_of(plan).unpermute(plan, job)

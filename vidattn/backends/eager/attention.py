@@ -142,6 +142,7 @@ def _backward(
         deltas -= _to_slots(lse_grad[..., None], layout)
     deltas.masked_fill_(empty, 0)
     q_grad, k_grad, v_grad = (x.new_zeros(x.shape) for x in (queries, keys, values))
+    bias_grad = keys.new_zeros((*keys.shape[:3], 1))
     for slab in slabs(q, k, layout):
         query, grad, row_lse, delta = (_runs(x, slab) for x in (queries, grads, lse_rows, deltas))
         key, value = (_read_keys(x, slab, q.shape[2]) for x in (keys, values))
@@ -158,6 +159,10 @@ def _backward(
         _runs(q_grad, slab).copy_(logit_grads @ key)
         _add_keys(k_grad, slab, logit_grads.mT @ query)
         _add_keys(v_grad, slab, weights.mul_(factors).mT @ grad)
+        if slab.bias is not None:
+            _add_keys(bias_grad, slab, logit_grads.sum(3)[..., None])
+    if isinstance(layout, Blocks) and (own := layout.centroid_bias_grad) is not None:
+        own += bias_grad[..., 0].narrow(2, layout.occupancy.valid.shape[2], own.shape[2])
     q_grad = _to_tokens(q_grad, layout, q.shape[1])
     for target, grad in zip(into, (q_grad * softmax.scale, k_grad * softmax.scale, v_grad), strict=True):
         target.copy_(grad.transpose(1, 2))

@@ -82,6 +82,10 @@ def _blocks(q: Tensor, k: Tensor, layout: Blocks) -> Iterator[Slab]:
         layout.query_block,
     )
     weights = keys_per_slot(layout).repeat_interleave(heads // k.shape[2], 1)
+    biases = weights.clamp(min=1).float().log()
+    if layout.centroid_bias is not None:
+        own = layout.centroid_bias.repeat_interleave(heads // k.shape[2], 1)
+        biases.narrow(2, layout.occupancy.valid.shape[2], own.shape[2]).copy_(own)
     widths = [max(1, int(n)) for n in torch.stack([row.sum(2).max() for row in keep.unbind(2)]).tolist()]
     max_pairs = _scores() // (batch * heads * size * layout.key_block)
     first = 0
@@ -98,7 +102,7 @@ def _blocks(q: Tensor, k: Tensor, layout: Blocks) -> Iterator[Slab]:
             centroids = slots - layout.occupancy.valid.shape[2]
             sources = centroids.clamp(min=0) // (layout.key_block // layout.fill_group)
             seen &= (centroids < 0) | ~keep[:, :, first:last].gather(3, sources.clamp_(max=keep.shape[3] - 1))
-            bias = sizes.clamp(min=1).float().log()[:, :, :, None]
+            bias = take(biases, slots.flatten(2)).view_as(slots)[:, :, :, None]
         yield Slab(slice(first * size, last * size), slots, seen[:, :, :, None], bias=bias)
         first = last
 

@@ -52,10 +52,12 @@ def tile_arguments(
     use_tma: bool = False,
     over_keys: bool = False,
     inner_loop: bool = True,
+    gathers: bool = False,
 ) -> TileArguments:
     """Returns the arguments of a kernel whose programs each take a tile of queries, or of keys if `over_keys`.
 
     For a block-sparse kernel with an `inner_loop` over the other side, it adds the step that makes the lists.
+    One that `gathers` can build a tile from two key blocks.
     """
     batch, queries, heads, head_size = q.shape
     _, keys, key_heads, value_size = v.shape
@@ -66,7 +68,9 @@ def tile_arguments(
     if isinstance(layout, Blocks):
         keys, fill_group = layout.key_length, layout.fill_group
         query_block, key_block = layout.query_block, layout.key_block
-        tiles, tables = _within_blocks(tiles, layout, over_keys), _block_tables(layout)
+        gathers = gathers and tiles.block_n == 2 * key_block
+        within = _within_blocks(tiles, layout, over_keys)
+        tiles, tables = within._replace(block_n=tiles.block_n) if gathers else within, _block_tables(layout)
         if inner_loop:
             # A program of keys also adds to dq in fp32.
             streamed = slots * 4 * head_size if over_keys else keys * (head_size + value_size)
@@ -99,6 +103,7 @@ def tile_arguments(
         OVER_KEYS=over_keys,
         GQA=over_keys and heads > key_heads,
         SPARSE=isinstance(layout, Blocks),
+        GATHER=gathers and isinstance(layout, Blocks),
         FILL_GROUP=fill_group,
         QUANT_BLOCK=min(key_block, MAX_QUANT_BLOCK) if eight_bit else 0,
         VARLEN=sequences > 0,
@@ -122,7 +127,10 @@ def _within_blocks(tiles: Tiles, layout: Blocks, over_keys: bool) -> Tiles:
 def _block_tables(layout: Blocks) -> Tables:
     order_batch, order_head, _ = broadcast_strides(layout.query_order)
     tables = Tables(layout.query_order, order_batch, order_head, layout.occupancy.valid)
-    return tables._replace(keep=layout.keep, group_sizes=layout.occupancy.sizes) if layout.fill_group else tables
+    if not layout.fill_group:
+        return tables
+    tables = tables._replace(centroid_bias=layout.centroid_bias, centroid_bias_grad=layout.centroid_bias_grad)
+    return tables._replace(keep=layout.keep, group_sizes=layout.occupancy.sizes)
 
 
 def zero_unowned_rows(plan: Plan, layout: Layout, *results: Tensor) -> None:

@@ -104,7 +104,7 @@ def _centred(
     if side.centroids is not None:  # noqa: SIM102  The first is known at compile time.
         if tl.max(groups) >= 0:
             places = side.centroids + (row * layout.groups + groups)[:, None] * size + dims
-            tile = tl.load(places, live[:, None] & (dims < size), other=0.0)
+            tile = tl.load(places, live[:, None] & (dims < size), other=0.0).to(tl.float32)
     tile = tl.where(live[:, None], tile - tl.load(side.centres + row * size + dims, dims < size, other=0.0), 0.0)
     if side.balance is not None:
         tile *= 1.0 / tl.load(side.balance + row * size + dims, dims < size, other=1.0)

@@ -2,6 +2,9 @@
 
 The loop takes its partial tiles first, under a mask, and then the full ones without. A block-sparse loop follows a
 list. Any other is a band of consecutive tiles, rotated so that both of its ends come first.
+
+With `cfg.GATHER`, a step's tile is two entries of the list. A list of odd length starts with its first entry twice,
+and the copy is masked.
 """
 
 from typing import Any, NamedTuple
@@ -34,6 +37,8 @@ class Tables(NamedTuple):
     key_valid: Any = None
     keep: Any = None
     group_sizes: Any = None
+    centroid_bias: Any = None
+    centroid_bias_grad: Any = None
     headers: Any = None
     entries: Any = None
     query_bounds: Any = None
@@ -59,7 +64,7 @@ class InnerLoop(NamedTuple):
     masked_steps: Any
     steps: Any
     origin: Any  # the list's address, or the band's first tile
-    end: Any
+    end: Any  # the list's length, or the band's last tile + 1
 
 
 @triton.jit
@@ -152,9 +157,12 @@ def inner_loop(work: WorkTile, head: tl.tensor, sizes: Sizes, tables: Tables, cf
         parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
         blocks = sizes.tiles // (block // cfg.BLOCK_OUTER)
         header = tables.headers + 3 * (head_row(work, head, sizes) * blocks + work.first // block)
-        masked_steps = tl.load(header + 1).to(tl.int32) * parts
-        steps = tl.load(header + 2).to(tl.int32) * parts
-        loop = InnerLoop(masked_steps, steps, tables.entries + tl.load(header), steps)
+        partials, length = tl.load(header + 1).to(tl.int32), tl.load(header + 2).to(tl.int32)
+        if cfg.GATHER:
+            masked_steps, steps = (partials + (length & 1) + 1) >> 1, (length + 1) >> 1
+        else:
+            masked_steps, steps = partials * parts, length * parts
+        loop = InnerLoop(masked_steps, steps, tables.entries + tl.load(header), length)
     else:
         loop = _band(work, sizes, cfg)
     return loop
@@ -171,6 +179,28 @@ def step_start(loop: InnerLoop, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor
         tile = loop.origin + step
         tile = tl.where(tile < loop.end, tile, tile - loop.steps)
     return tile * cfg.BLOCK_INNER
+
+
+@triton.jit
+def half_starts(loop: InnerLoop, step: tl.tensor, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the first row of each half of a step."""
+    if cfg.GATHER:
+        entry = 2 * tl.cast(step, tl.int32) - (loop.end & 1)
+        left = tl.load(loop.origin + tl.maximum(entry, 0)) * cfg.KEY_BLOCK
+        right = tl.load(loop.origin + entry + 1) * cfg.KEY_BLOCK
+    else:
+        left = step_start(loop, step, cfg)
+        right = left + cfg.BLOCK_INNER // 2
+    return left, right
+
+
+@triton.jit
+def step_keys(work: WorkTile, starts: tl.tuple, columns: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Returns the key in each column of a step with these `half_starts`. A half that is a copy lies past all keys."""
+    left, right = starts
+    if cfg.GATHER:
+        left = tl.where(columns < cfg.KEY_BLOCK, tl.where(left == right, work.keys, left), right - cfg.KEY_BLOCK)
+    return left + columns
 
 
 @triton.jit
@@ -194,16 +224,30 @@ def fill_bias(
     scale: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tensor:
-    """Returns what to add to these keys' scores, for the block of the slot `query`: log(size) / scale, or -inf."""
+    """Returns what to add to these keys' scores, for the block of the slot `query`: a centroid's bias, 0 or -inf."""
     groups = sizes.key_slots // cfg.FILL_GROUP
     group = keys - sizes.key_slots
     centroid = (group >= 0) & (group < groups)
-    size = tl.load(tables.group_sizes + work.key_row * groups + group, centroid, other=0)
+    if tables.centroid_bias is None:
+        size = tl.load(tables.group_sizes + work.key_row * groups + group, centroid, other=0)
+        bias = tl.where(size > 0, tl.log(tl.maximum(size, 1).to(tl.float32)), float("-inf"))
+    else:
+        bias = tl.load(tables.centroid_bias + work.key_row * groups + group, centroid, other=float("-inf"))
     row = head_row(work, head, sizes) * (sizes.query_slots // cfg.QUERY_BLOCK) + query // cfg.QUERY_BLOCK
     kept_row = tables.keep + row * (sizes.key_slots // cfg.KEY_BLOCK)
     kept = tl.load(kept_row + group // (cfg.KEY_BLOCK // cfg.FILL_GROUP), centroid, other=1)
-    seen = tl.where(group < 0, valid_keys(work, keys, sizes, tables, cfg), (size > 0) & (kept == 0))
-    return tl.where(seen, tl.log(tl.maximum(size, 1).to(tl.float32)) / scale, float("-inf"))
+    seen = tl.where(group < 0, valid_keys(work, keys, sizes, tables, cfg), kept == 0)
+    return tl.where(seen, tl.where(group < 0, 0.0, bias / scale), float("-inf"))
+
+
+@triton.jit
+def add_bias_grads(
+    work: WorkTile, keys: tl.tensor, grads: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr
+) -> None:
+    """Adds to the gradient of the bias, for those of these keys that are centroids."""
+    groups, group = sizes.key_slots // cfg.FILL_GROUP, keys - sizes.key_slots
+    places = tables.centroid_bias_grad + work.key_row * groups + group
+    tl.atomic_add(places, grads, (group >= 0) & (group < groups), sem="relaxed")
 
 
 @triton.jit

@@ -5,24 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vidattn.backends import backend_of
 from vidattn.backends.plan import Plan
-from vidattn.core import settings
 from vidattn.core.layouts import Blocks
 from vidattn.core.params import InputGrads, Output, OutputGrads
-from vidattn.core.permutation import Occupancy, Permutation
-from vidattn.core.records import map_leaves
-from vidattn.core.selection import Quota, Selection
+from vidattn.core.selection import Selection
 from vidattn.ops import band, blocks
 from vidattn.ops.attention import Inputs, empty_output, side_pass
 from vidattn.ops.blocks import Blocking, BlockResult, Orders
 from vidattn.ops.cache import run_planned
 from vidattn.ops.library import attention_op, planned_result, stateful_op
+from vidattn.variants.cluster import pooling
 from vidattn.variants.cluster.order import content_orders, empty_orders, passes_of, sample, split_orders
+from vidattn.variants.cluster.pooling import Weighting
 from vidattn.variants.cluster.reuse import OrderCache
-from vidattn.variants.cluster.tree import Leaves
-
-_SCORES = 2**23  # of block pairs, at one time
+from vidattn.variants.cluster.selection import Budget, select
 
 
 class ClusterCall(NamedTuple):
@@ -38,8 +34,8 @@ class ClusterCall(NamedTuple):
         return self.inputs.key_mask if self.masks_queries else None
 
     @property
-    def quota(self) -> Quota:
-        return self.selection.quota(self.blocking.queries.video_blocks, self.blocking.keys.video_blocks)
+    def budget(self) -> Budget:
+        return Budget(self.selection, self.blocking)
 
 
 class ReusingCall(NamedTuple):
@@ -52,6 +48,7 @@ class _Attended(NamedTuple):
     rows: Tensor  # int64: the queries of `exact`, for a caller that applies the correction
     blocks: BlockResult
     keep: Tensor
+    weighting: Weighting
 
 
 class _Result(NamedTuple):
@@ -63,7 +60,8 @@ def _empty_attended(call: ClusterCall) -> _Attended:
     q, _, v, _ = call.inputs
     exact = empty_output(q, v, call.exact_rows)
     rows = q.new_empty(0 if call.corrects else call.exact_rows, dtype=torch.int64)
-    return _Attended(exact, rows, blocks.empty_result(call.inputs, call.blocking), blocks.empty_keep(q, call.blocking))
+    result, keep = blocks.empty_result(call.inputs, call.blocking), blocks.empty_keep(q, call.blocking)
+    return _Attended(exact, rows, result, keep, pooling.empty_weighting(call.inputs, call.blocking))
 
 
 def _empty_orders(call: ClusterCall) -> Tensor:
@@ -75,8 +73,8 @@ def _orders(call: ClusterCall, flat: Tensor) -> Orders:
 
 
 def _layout(call: ClusterCall, orders: Orders, result: _Attended) -> Blocks:
-    max_pairs = call.quota.max_pairs(*result.keep.shape[2:])
-    return blocks.layout_of(call.blocking, orders, result.blocks.occupancy, result.keep, max_pairs)
+    layout = blocks.layout_of(call.blocking, orders, result.blocks.occupancy, result.keep, call.budget.max_pairs)
+    return layout._replace(centroid_bias=result.weighting.bias) if call.blocking.fill else layout
 
 
 def _exact_call(plan: Plan, call: ClusterCall, rows: Tensor) -> band.BandCall:
@@ -85,32 +83,11 @@ def _exact_call(plan: Plan, call: ClusterCall, rows: Tensor) -> band.BandCall:
     return band.BandCall(call.inputs._replace(q=queries), call.blocking.softmax)
 
 
-def _select(plan: Plan, call: ClusterCall, queries: Leaves, keys: Leaves, layout: Blocks) -> None:
-    """Keeps for each query block the key blocks that are expected to carry the most attention."""
-    quota, keep, scale = call.quota, layout.keep, call.blocking.softmax.scale
-    if not quota.rows:
-        plan.call(Tensor.fill_, keep, True)
-    leaves_per_block = layout.key_block // call.blocking.group
-    for rows in settings.slabs(quota.rows, keep.shape[0] * keep.shape[1] * quota.columns, _SCORES):
-        scores = passes_of(plan).masses(plan, queries, keys, leaves_per_block, rows, quota.columns, scale)
-        with_context = slice(rows.start, None) if rows.stop == quota.rows else rows
-        backend_of(plan).select_by_scores(plan, scores, quota, layout.occupancy.counts, keep[:, :, with_context])
-
-
 def _attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended) -> None:
-    q, blocking = call.inputs.q, call.blocking
-    sizes = blocking.queries.block, blocking.group
-    occupancy = map_leaves(plan.empty_like, Occupancy.empty(q, blocking.queries.slots, *sizes))
-    means = blocks.empty_means(plan, q, occupancy.sizes.shape[2], q.dtype)
-    queries = Permutation(q, orders.queries, call.query_mask, *sizes, means=means, occupancy=occupancy)
-    permuted = blocks.permute(plan, call.inputs, blocking, orders, into.blocks, queries)
-    key_means = permuted.key_means
-    assert key_means is not None
-    if key_means.dtype != q.dtype:
-        key_means = plan.compute(key_means.shape, q.dtype, Tensor.to, key_means, q.dtype)
-    layout = _layout(call, orders, into)
-    _select(plan, call, Leaves(means, occupancy.sizes), Leaves(key_means, layout.occupancy.sizes), layout)
-    blocks.forward(plan, q, permuted, blocking, layout, into.blocks)
+    q, blocking, layout = call.inputs.q, call.blocking, _layout(call, orders, into)
+    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, into.blocks, into.weighting)
+    select(plan, call.budget, pooled.queries, pooled.centroids, layout)
+    blocks.forward(plan, q, pooled.permuted, blocking, layout, into.blocks)
     if call.exact_rows:
         rows = sample(plan, call.exact_rows, blocking.queries.grid.tokens, blocking.queries.grid.start)
         with side_pass("exact rows"):
@@ -132,7 +109,11 @@ def _backward(plan: Plan, call: ClusterCall, result: _Result, grads: tuple[Tenso
         raise RuntimeError("cluster's correction was traced for inference, and has no gradient: trace it with one")
     orders, attended, (out_grad, exact_grad) = _orders(call, result.orders), result.attended, grads
     q, layout = call.inputs.q, _layout(call, orders, attended)
-    blocks.backward(plan, q, call.blocking, orders.keys, layout, attended.blocks, OutputGrads(out_grad), into)
+    arguments = plan, q, call.blocking, orders.keys, layout, attended.blocks, OutputGrads(out_grad), into
+    if call.blocking.fill:
+        pooling.backward(*arguments, attended.weighting)
+    else:
+        blocks.backward(*arguments)
     if call.exact_rows and exact_grad is not None:
         exact = _exact_call(plan, call, attended.rows)
         q_grad = plan.empty_like(exact.inputs.q)

@@ -12,6 +12,7 @@ from vidattn.core.softmax import Softmax, with_positive_scale
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking
 from vidattn.variants.base import Attention
+from vidattn.variants.cluster.centroids import KEY_BLOCK
 from vidattn.variants.cluster.correction import EXACT_ROWS, MAX_FUSED_HEAD_SIZE, corrected
 from vidattn.variants.cluster.op import ClusterCall, ReusingCall, cluster_op, reusing_op
 from vidattn.variants.cluster.reuse import OrderCache
@@ -26,15 +27,19 @@ def _may_need_gradient(*tensors: Tensor) -> bool:
     return any(x.requires_grad or torch.func.debug_unwrap(x) is not x for x in tensors)
 
 
+def _runs(grid: Grid, length: int, block: int) -> SerpentineOrder:
+    return SerpentineOrder(Grid(1, 1, grid.tokens, grid.start), length, (1, 1, block))
+
+
 @register("cluster")
 class Cluster(Attention):
-    """Similar queries share a block, and so do similar keys. Each query block keeps the key blocks that weigh most.
+    """Similar queries share a block, and so do similar keys. Attention is exact where a centroid would err most.
 
     Args:
-        sparsity: the share of key blocks to skip. 0.875 by default, unless `cdf_threshold` is given alone.
-        cdf_threshold: keep the best blocks while their estimated share of the attention stays within this.
-        block: the tokens in a block: 64, 128 or 256.
-        fill: `centroids` lets each 32 skipped keys join the softmax as one key, their mean. None drops them.
+        sparsity: the share of keys that a head skips. 0.875 by default, unless `cdf_threshold` is given alone.
+        cdf_threshold: each query block keeps its heaviest keys while their share of its attention stays within this.
+        block: the queries in a block: 64, 128 or 256. Keys are kept in runs of 64.
+        fill: `centroids` lets each 32 skipped keys join the softmax as one key, their weighted mean. None drops them.
         correction: fit the remaining error on a few exact rows, and subtract the fit from all.
         precision: `8bit` computes in int8 and fp8, for inference, and `auto` does where that is faster and needs no
             gradient. None keeps the inputs' dtype.
@@ -64,7 +69,7 @@ class Cluster(Attention):
     def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
         (q, scale), (_, k, v, key_mask) = with_positive_scale(inputs.q, scale), inputs
         grid, key_grid = or_whole(grids[0], q.shape[1]), or_whole(grids[1], k.shape[1])
-        queries, keys = self._runs(grid, q.shape[1]), self._runs(key_grid, k.shape[1])
+        queries, keys = _runs(grid, q.shape[1], self.block), _runs(key_grid, k.shape[1], KEY_BLOCK)
         blocking = Blocking(queries, keys, Softmax(scale), LEAF, self.fill).in_precision(self.precision, inputs)
         # In self-attention, a masked token's query is padding too.
         padded = key_mask is not None and q.shape[1] == k.shape[1] and same_grid(grid, key_grid)
@@ -74,9 +79,6 @@ class Cluster(Attention):
         cache = self.order_cache
         exact, _, rows, out = (cluster_op(call) if cache is None else reusing_op(ReusingCall(call, cache.handle)))[:4]
         return out if fused or not self.correction else corrected(out, exact, rows, grid, key_mask if padded else None)
-
-    def _runs(self, grid: Grid, length: int) -> SerpentineOrder:
-        return SerpentineOrder(Grid(1, 1, grid.tokens, grid.start), length, (1, 1, self.block))
 
     def _check_inference(self, inputs: Inputs) -> None:
         check_precision(self.precision, *inputs[:3])

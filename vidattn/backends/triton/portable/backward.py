@@ -14,6 +14,7 @@ from vidattn.backends.triton.tiles import tiles_for
 from vidattn.backends.triton.traversal import (
     Sizes,
     Tables,
+    add_bias_grads,
     fill_bias,
     head_row,
     in_window,
@@ -100,6 +101,7 @@ def _key_grads_kernel(
 
     key_acc = tl.zeros([cfg.BLOCK_N, cfg.BLOCK_D], tl.float32)
     value_acc = tl.zeros([cfg.BLOCK_N, cfg.BLOCK_DV], tl.float32)
+    bias_acc = tl.zeros([cfg.BLOCK_N], tl.float32)
     for member in range(sizes.group if cfg.GQA else 1):
         head = work.head * sizes.group + member
         loop = inner_loop(work, head, sizes, tables, cfg)
@@ -137,9 +139,13 @@ def _key_grads_kernel(
                 )
                 if cfg.DROPOUT:
                     weights = tl.where(kept, weights, 0.0)
+                if masked and tables.centroid_bias_grad is not None:
+                    bias_acc += tl.sum(score_grads, 1)
                 value_acc = tl.dot(weights.to(grad.dtype), grad, value_acc, input_precision=cfg.INPUT_PRECISION)
                 key_acc = tl.dot(score_grads.to(query.dtype), query, key_acc, input_precision=cfg.INPUT_PRECISION)
 
+    if tables.centroid_bias_grad is not None:
+        add_bias_grads(work, rows, bias_acc, sizes, tables, cfg)
     # A masked key spoils only its own row, so the loop needs no mask for it.
     valid = valid_keys(work, rows, sizes, tables, cfg)[:, None]
     key_acc, value_acc = (

@@ -20,7 +20,7 @@ from vidattn.backends.triton.sm90.dq_accum import add_piece
 from vidattn.backends.triton.sm90.pipeline import barrier, consumer_release, consumer_wait, tile_at
 from vidattn.backends.triton.sm90.warpgroup import mma_layout, operand_layout
 from vidattn.backends.triton.softmax import SoftmaxParams, logit_grads, mask_scores, recompute_weights
-from vidattn.backends.triton.traversal import Sizes, Tables, WorkTile, fill_bias, in_window
+from vidattn.backends.triton.traversal import Sizes, Tables, WorkTile, add_bias_grads, fill_bias, in_window
 
 
 class Streamed(NamedTuple):
@@ -183,7 +183,10 @@ def backward_step(
             dv = warpgroup_mma(weights, grad, dv, is_async=True)
         delta = buffers.deltas.index(slot).slice(64 * part, 64).load(by_query)
         weight_grads = warpgroup_mma_wait(1 if in_registers else 0, deps=[weighing])
-        rounded = logit_grads(slopes, weight_grads, delta[None, :], cfg).to(dtype)
+        grads_f32 = logit_grads(slopes, weight_grads, delta[None, :], cfg)
+        if masked and tables.centroid_bias_grad is not None:
+            add_bias_grads(own.work, own.rows, gl.sum(grads_f32, 1), sizes, tables, cfg)
+        rounded = grads_f32.to(dtype)
         score_grads = gl.convert_layout(rounded, operand_layout(cfg.BLOCK_D))
         if paired and part == parts - 1:
             if parts == 1:

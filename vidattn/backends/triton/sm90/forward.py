@@ -19,15 +19,18 @@ from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.sm90.pipeline import (
     Pipeline,
+    allocate_tiles,
     barrier,
+    box_descriptor,
     consumer_release,
     consumer_wait,
     descriptor,
     fetch_tile,
-    make_pipeline,
+    make_barriers,
     make_scheduler,
     persistent_programs,
     receive_tile,
+    tma_gather,
     tma_load,
 )
 from vidattn.backends.triton.sm90.softmax import (
@@ -54,11 +57,12 @@ from vidattn.backends.triton.traversal import (
     Tables,
     WorkTile,
     fill_bias,
+    half_starts,
     head_row,
     inner_loop,
     mask_partial_tile,
     query_tokens,
-    step_start,
+    step_keys,
     work_tile,
 )
 from vidattn.core.layouts import Blocks
@@ -69,6 +73,12 @@ class _Pipelines(NamedTuple):
     keys: Pipeline
     value_tiles: Pipeline
     scheduler: Pipeline
+
+
+@gluon.jit
+def _make_pipeline(source: gl.tensor, width: gl.constexpr, consumers: gl.constexpr, cfg: gl.constexpr) -> Pipeline:
+    tiles = allocate_tiles(source, cfg.NUM_STAGES, cfg.BLOCK_N, width)
+    return Pipeline(tiles, make_barriers(cfg.NUM_STAGES, 1), make_barriers(cfg.NUM_STAGES, consumers))
 
 
 @gluon.jit
@@ -88,9 +98,13 @@ def _producer(
         loop = inner_loop(work, work.head, sizes, tables, cfg)
         tile_id = fetch_tile(pipelines.scheduler, turn, tile_counter)
         for step in range(loop.steps):
-            first = step_start(loop, step, cfg)
-            tma_load(pipelines.keys, done + step, k, work.batch, work.key_head, first)
-            tma_load(pipelines.value_tiles, done + step, v, work.batch, work.key_head, first)
+            starts = half_starts(loop, step, cfg)
+            if cfg.GATHER:
+                tma_gather(pipelines.keys, done + step, k, work.batch, work.key_head, starts)
+                tma_gather(pipelines.value_tiles, done + step, v, work.batch, work.key_head, starts)
+            else:
+                tma_load(pipelines.keys, done + step, k, work.batch, work.key_head, starts[0])
+                tma_load(pipelines.value_tiles, done + step, v, work.batch, work.key_head, starts[0])
         turn, done = turn + 1, done + loop.steps
 
 
@@ -129,7 +143,7 @@ def _mainloop(
         scores = soft_cap(warpgroup_mma_wait(0, deps=[product]), softmax, cfg)
         consumer_release(keys, done)
         if loop.masked_steps > 0:
-            first_keys = step_start(loop, 0, cfg) + columns
+            first_keys = step_keys(work, half_starts(loop, 0, cfg), columns, cfg)
             scores = mask_partial_tile(scores, work, rows, first_keys, sizes, tables, softmax, cfg)
         row_max = raised_max(row_max, scores, softmax)
         weights_f32, row_sum = exponentiate(scores, row_max, softmax, cfg)
@@ -145,7 +159,7 @@ def _mainloop(
                 pass_turn(group, cfg)
                 if masked and cfg.FILL_GROUP:
                     # One key for each thread, while the products run. In the scores' layout, each would take 32.
-                    spread = step_start(loop, step, cfg) + gl.arange(0, cfg.BLOCK_N, by_thread)
+                    spread = step_keys(work, half_starts(loop, step, cfg), gl.arange(0, cfg.BLOCK_N, by_thread), cfg)
                     bias = fill_bias(work, work.head, work.first, spread, sizes, tables, softmax.scale, cfg)
                 scores = warpgroup_mma_wait(1, deps=[product])
                 consumer_release(keys, done + step)
@@ -153,7 +167,7 @@ def _mainloop(
                 if masked and cfg.FILL_GROUP:
                     scores += gl.convert_layout(bias, columns.type.layout)[None, :]
                 elif masked:
-                    keys_here = step_start(loop, step, cfg) + columns
+                    keys_here = step_keys(work, half_starts(loop, step, cfg), columns, cfg)
                     scores = mask_partial_tile(scores, work, rows, keys_here, sizes, tables, softmax, cfg)
                 weights_f32, sums = exponentiate(scores, row_max, softmax, cfg)
                 outgrown = any_above(sums, rescale_threshold)
@@ -241,8 +255,8 @@ def _hopper_forward_kernel(
 ) -> None:
     consumers: gl.constexpr = cfg.BLOCK_M // 64
     pipelines = _Pipelines(
-        make_pipeline(k, cfg.NUM_STAGES, consumers),
-        make_pipeline(v, cfg.NUM_STAGES, consumers),
+        _make_pipeline(k, cfg.BLOCK_D, consumers, cfg),
+        _make_pipeline(v, cfg.BLOCK_DV, consumers, cfg),
         make_scheduler(consumers),
     )
     fence_async_shared()
@@ -274,14 +288,14 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
     # With one consumer and half the registers, two programs share an SM.
     single = isinstance(params.layout, Blocks) and params.layout.query_block == 64
     tiles = Tiles(64, 128 if narrow else 64, 4, 2) if single else Tiles(128, 128, 4, 3 if narrow else 2)
-    num_tiles, tiles, shared = tile_arguments(plan, q, v, params, tiles, use_tma=True)
+    num_tiles, tiles, shared = tile_arguments(plan, q, v, params, tiles, use_tma=True, gathers=True)
+    gathers = isinstance(params.layout, Blocks) and params.layout.key_block < tiles.block_n
     launch(
         plan,
         _hopper_forward_kernel,
         persistent_programs(num_tiles, tiles.block_m),
         rows_of(q),
-        descriptor(k, tiles.block_n),
-        descriptor(v, tiles.block_n),
+        *(box_descriptor(x, tiles.block_n // 2) if gathers else descriptor(x, tiles.block_n) for x in (k, v)),
         rows_of(into.out),
         into.lse,
         plan.zeros((1,), torch.int32),

@@ -1,6 +1,7 @@
 """A pipeline of tiles in shared memory, which TMA fills for the consumer warpgroups; and the tile scheduler."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -28,6 +29,12 @@ def descriptor(x: Tensor, rows: int) -> Descriptor:
     return Descriptor(TensorDescriptor.from_tensor(x.transpose(1, 2), block, _layout(block[3], x.element_size())))
 
 
+def box_descriptor(x: Tensor, rows: int) -> Descriptor:
+    """Describes the boxes that `tma_gather` takes from x: so many rows, and no more than the 128 bytes of a swizzle."""
+    block = [1, 1, rows, min(padded_head_dim(x.shape[3]), 128 // x.element_size())]
+    return Descriptor(TensorDescriptor.from_tensor(x.transpose(1, 2), block, _layout(block[3], x.element_size())))
+
+
 @functools.cache
 def _layout(width: int, item_size: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(min(128, width * item_size), 8 * item_size, rank=4)
@@ -41,6 +48,25 @@ def _stacked(stages: int, shape: list[int]) -> list[int]:
 @gluon.jit
 def allocate(source: gl.tensor, stages: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(source.dtype, _stacked(stages, source.block_shape), source.layout)
+
+
+@gluon.jit
+def allocate_tiles(
+    source: gl.tensor, stages: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Allocates tiles that may each hold several of the source's boxes."""
+    return gl.allocate_shared_memory(source.dtype, [stages, 1, 1, rows, columns], source.layout)
+
+
+@gluon.constexpr_function
+def _as_boxes(tiles: list[int], box: list[int]) -> list[int]:
+    return [math.prod(tiles) // math.prod(box), *box]
+
+
+@gluon.jit
+def boxes_of(tiles: gl.shared_memory_descriptor, source: gl.tensor) -> gl.shared_memory_descriptor:
+    """Views tiles as the source's boxes. Within a tile, those above one another come first."""
+    return tiles._reinterpret(source.dtype, _as_boxes(tiles.shape, source.block_shape), source.layout)
 
 
 @gluon.jit
@@ -73,6 +99,21 @@ def tma_load(
     tma.async_copy_global_to_shared(
         source, [batch, head, first, 0], full, pipeline.tiles.index(step % pipeline.tiles.shape[0])
     )
+
+
+@gluon.jit
+def tma_gather(
+    pipeline: Pipeline, step: gl.tensor, source: gl.tensor, batch: gl.tensor, head: gl.tensor, starts: gl.tuple
+) -> None:
+    """Loads a tile whose two halves start at rows of their own, from a `box_descriptor`."""
+    width: gl.constexpr = source.block_shape[3]
+    across: gl.constexpr = pipeline.tiles.shape[4] // width
+    full = producer_acquire(pipeline, step, 2 * across * source.block_type.nbytes)
+    boxes, first = boxes_of(pipeline.tiles, source), step % pipeline.tiles.shape[0] * 2 * across
+    for part in gl.static_range(across):
+        for half in gl.static_range(2):
+            box = boxes.index(first + 2 * part + half)
+            tma.async_copy_global_to_shared(source, [batch, head, starts[half], part * width], full, box)
 
 
 @gluon.jit
