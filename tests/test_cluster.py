@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
 import vidattn
 from tests import cluster_oracle, oracle, passes, tiny_pipelines
@@ -228,15 +229,34 @@ def fitted(q, k, v, sparse, rows, video):
 
 
 def ridge_fit(out, dense, rows, video):
-    """Ridge regression on standardised outputs, head by head."""
+    """Ridge regression on standardised outputs, head by head, scaled by how well it does on rows that it leaves out."""
     x, error = (
         t[:, rows].transpose(1, 2).to(torch.promote_types(out.dtype, torch.float32)) for t in (out, dense - out)
     )
     mean = x.mean(2, keepdim=True)
     deviation = (x.var(2, correction=0, keepdim=True) + 2e-3 * x.square().mean((2, 3), keepdim=True)).sqrt()
-    z, ridge = (x - mean) / deviation, 0.05 * len(rows) * torch.eye(x.shape[3], device=x.device)
-    fit = (out.transpose(1, 2) - mean) / deviation @ torch.linalg.solve(z.mT @ z + ridge, z.mT @ error)
-    return out + ((fit + error.mean(2, keepdim=True)).transpose(1, 2) * video[:, None, None]).to(out.dtype)
+    z, everywhere = (F.pad((t - mean) / deviation, (1, 0), value=1) for t in (x, out.transpose(1, 2)))
+    gram = z.mT @ z + 0.05 * len(rows) * (torch.arange(z.shape[3], device=x.device) > 0).diag_embed()
+    others = torch.linalg.solve(gram[:, :, None] - z[..., None] * z[..., None, :], z[..., None])[..., 0]
+    unseen = others @ z.mT @ error - (others * z).sum(3, keepdim=True) * error
+    trust = ((unseen * error).sum((2, 3), keepdim=True) / unseen.square().sum((2, 3), keepdim=True)).clamp(0, 1)
+    fit = trust * everywhere @ torch.linalg.solve(gram, z.mT @ error)
+    return out + (fit.transpose(1, 2) * video[:, None, None]).to(out.dtype)
+
+
+@pytest.mark.parametrize("equal", [0.0, 0.5, 0.9, 0.97])
+@pytest.mark.parametrize("content", ["scene", "noise"])
+def test_the_correction_does_not_overfit(content, equal):
+    """Where most tokens are nearly equal, few exact rows are left for the others. A sample cannot promise exactly."""
+    scene = cluster_oracle.scene(ANYWHERE)
+    tensors = scene if content == "scene" else inputs(ANYWHERE, 4096, size=128, dtype=torch.float32)
+    same = torch.randperm(4096, generator=torch.Generator().manual_seed(1)).to(ANYWHERE) < equal * 4096
+    tensors = [x.where(~same[:, None, None], x[:, :1] + 0.01 * x) for x in tensors]
+    dense = vidattn.build({"type": "dense"})(*tensors)
+    without, corrected = (
+        (cluster(sparsity=0.95, block=128, correction=on)(*tensors) - dense)[:, ~same].norm() for on in (False, True)
+    )
+    assert corrected <= 1.01 * without
 
 
 def test_correction_is_the_ridge_fit(device):

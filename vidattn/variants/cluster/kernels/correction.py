@@ -1,6 +1,4 @@
-"""The correction for inference, in two launches: one fits the regression, and one applies it."""
-
-from typing import Any, NamedTuple
+"""The correction for inference, applied in place."""
 
 import triton
 import triton.language as tl
@@ -15,86 +13,7 @@ from vidattn.core.grid import Grid
 from vidattn.core.order import cdiv
 from vidattn.variants.cluster import correction
 
-_ROWS, _RIDGE, _NOISE = map(tl.constexpr, (correction.EXACT_ROWS, correction.RIDGE, correction.NOISE))
-_FIT_ROWS, _APPLY_ROWS = tl.constexpr(16), tl.constexpr(128)
-
-
-class _Probes(NamedTuple):
-    """The rows that the regression is fitted on."""
-
-    rows: Any
-    mask: Any
-    mask_batch: int
-    mask_token: int
-    heads: int
-
-
-@triton.jit
-def _load_probes(
-    out: Rows, exact: Rows, probes: _Probes, unit: tl.tensor, first: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
-) -> tuple[Any, ...]:
-    """Returns which of some rows are usable, their sparse output, and these columns of it and of the exact one."""
-    batch, head, dims = unit // probes.heads, unit % probes.heads, tl.arange(0, cfg.BLOCK_D)
-    places = first + tl.arange(0, _FIT_ROWS)
-    tokens, usable = tl.load(probes.rows + places), places < _ROWS
-    if probes.mask is not None:
-        usable = tl.load(probes.mask + batch * probes.mask_batch + tokens * probes.mask_token) != 0
-    found = load_rows(out, batch, head, tokens, usable, dims, cfg.HEAD_DIM).to(tl.float32)
-    wanted = load_rows(exact, batch, head, places, usable, dims, cfg.HEAD_DIM).to(tl.float32)
-    own_found = load_rows(out, batch, head, tokens, usable, columns, cfg.HEAD_DIM).to(tl.float32)
-    own_wanted = load_rows(exact, batch, head, places, usable, columns, cfg.HEAD_DIM).to(tl.float32)
-    finite = tl.min((tl.abs(found + wanted) < float("inf")).to(tl.int32), 1) > 0
-    usable = (usable & finite)[:, None]
-    return usable, tl.where(usable, found, 0.0), tl.where(usable, own_found, 0.0), tl.where(usable, own_wanted, 0.0)
-
-
-@triton.jit
-def _solve(matrix: tl.tensor, right: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """Solves a positive definite system by Gauss-Jordan elimination, which needs no pivoting there."""
-    dims, pivots = tl.arange(0, cfg.BLOCK_D), tl.full([cfg.BLOCK_D], 1.0, tl.float32)
-    for step in range(cfg.HEAD_DIM):
-        here = dims == step
-        column, row = tl.sum(tl.where(here[None, :], matrix, 0.0), 1), tl.sum(tl.where(here[:, None], matrix, 0.0), 0)
-        pivot = tl.sum(tl.where(here, row, 0.0))
-        factors = tl.where(here, 0.0, column / pivot)[:, None]
-        matrix -= factors * row[None, :]
-        right -= factors * tl.sum(tl.where(here[:, None], right, 0.0), 0)[None, :]
-        pivots = tl.where(here, pivot, pivots)
-    return right / pivots[:, None]
-
-
-@triton.jit
-def _fit_kernel(
-    out: Rows, exact: Rows, probes: _Probes, weights: tl.tensor, offsets: tl.tensor, cfg: tl.constexpr
-) -> None:
-    """Fits some columns of one head's weights and offset."""
-    parts: tl.constexpr = cfg.BLOCK_D // cfg.BLOCK_N
-    unit, dims = (tl.program_id(0) // parts).to(tl.int64), tl.arange(0, cfg.BLOCK_D)
-    columns = tl.program_id(0) % parts * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
-    sums, squares = tl.zeros([_FIT_ROWS, cfg.BLOCK_D], tl.float32), tl.zeros([_FIT_ROWS, cfg.BLOCK_D], tl.float32)
-    wanted_sums, counts = tl.zeros([_FIT_ROWS, cfg.BLOCK_N], tl.float32), tl.zeros([_FIT_ROWS, 1], tl.float32)
-    for first in range(0, _ROWS, _FIT_ROWS):
-        usable, found, own_found, own_wanted = _load_probes(out, exact, probes, unit, first, columns, cfg)
-        sums += found
-        squares += found * found
-        wanted_sums += own_wanted
-        counts += usable.to(tl.float32)
-    count = tl.maximum(tl.sum(counts), 1.0)
-    mean, floor = tl.sum(sums, 0) / count, _NOISE * tl.sum(squares) / cfg.HEAD_DIM + 1e-20
-
-    gram, right = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_D], tl.float32), tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
-    for first in range(0, _ROWS, _FIT_ROWS):
-        usable, found, own_found, own_wanted = _load_probes(out, exact, probes, unit, first, columns, cfg)
-        centred = tl.where(usable, found - mean[None, :], 0.0)
-        gram = tl.dot(centred.T, centred, gram, input_precision="ieee")
-        right = tl.dot(centred.T, own_wanted - own_found, right, input_precision="ieee")
-    gram = tl.where(dims[:, None] == dims[None, :], gram * (1.0 + _RIDGE) + floor, gram)
-    fitted = (_solve(gram, right, cfg) + (dims[:, None] == columns[None, :]).to(tl.float32)).to(
-        weights.dtype.element_ty
-    )
-    tl.store(weights + (unit * cfg.BLOCK_D + dims)[:, None] * cfg.BLOCK_D + columns[None, :], fitted)
-    offset = tl.sum(wanted_sums, 0) / count - tl.sum(mean[:, None] * fitted.to(tl.float32), 0)
-    tl.store(offsets + unit * cfg.BLOCK_D + columns, offset)
+_APPLY_ROWS = tl.constexpr(128)
 
 
 @triton.jit
@@ -108,31 +27,26 @@ def _apply_kernel(
     for first in range(0, cfg.BLOCK_D, cfg.BLOCK_N):
         inner = first + tl.arange(0, cfg.BLOCK_N)
         rows = load_rows(video, batch, head, tokens, tokens < length, inner, cfg.HEAD_DIM)
-        part = tl.load(weights + (unit * cfg.BLOCK_D + inner)[:, None] * cfg.BLOCK_D + dims[None, :])
+        places = weights + (unit * cfg.HEAD_DIM + inner)[:, None] * cfg.HEAD_DIM + dims[None, :]
+        part = tl.load(places, (inner < cfg.HEAD_DIM)[:, None] & (dims < cfg.HEAD_DIM), other=0.0)
         acc = tl.dot(rows, part, acc, input_precision=cfg.INPUT_PRECISION)
     tl.debug_barrier()  # The rows are overwritten where they lie.
-    acc += tl.load(offsets + unit * cfg.BLOCK_D + dims).to(tl.float32)[None, :]
+    acc += tl.load(offsets + unit * cfg.HEAD_DIM + dims, dims < cfg.HEAD_DIM, other=0.0).to(tl.float32)[None, :]
     store_rows(video, batch, head, tokens, tokens < length, dims, cfg.HEAD_DIM, acc)
+
+
+def _fit(out: Tensor, exact: Tensor, rows: Tensor, mask: Tensor | None, weights: Tensor, offsets: Tensor) -> None:
+    with correction.without_autocast(out):
+        for into, x in zip((weights, offsets), correction.fit(out, exact, rows, mask), strict=True):
+            into.copy_(x)
 
 
 def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> None:
     batch, _, heads, size = out.shape
-    width = padded_head_dim(size)
-    columns = min(width, 32)
-    weights, offsets = (
-        plan.empty((batch * heads, width, width), out.dtype),
-        plan.empty((batch * heads, width), out.dtype),
-    )
-    cfg = kernel_config(
-        HEAD_DIM=size, BLOCK_D=width, BLOCK_N=columns, INPUT_PRECISION=dot_precision(out.element_size())
-    )
-    mask_batch, mask_token = (0, 0) if query_mask is None else query_mask.stride()
-    probes = rows_of(out), rows_of(exact), _Probes(rows, query_mask, mask_batch, mask_token, heads)
-    launch(
-        plan, _fit_kernel, batch * heads * width // columns, *probes, weights, offsets, cfg, num_warps=8, num_stages=1
-    )
-    video, programs = (
-        rows_of(out.narrow(1, grid.start, grid.tokens)),
-        batch * heads * cdiv(grid.tokens, _APPLY_ROWS.value),
-    )
+    weights, offsets = (plan.empty((batch * heads, n, size), out.dtype) for n in (size, 1))
+    plan.call(_fit, out, exact, rows, query_mask, weights, offsets)
+    width, precision = padded_head_dim(size), dot_precision(out.element_size())
+    cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_N=min(width, 32), INPUT_PRECISION=precision)
+    video = rows_of(out.narrow(1, grid.start, grid.tokens))
+    programs = batch * heads * cdiv(grid.tokens, _APPLY_ROWS.value)
     launch(plan, _apply_kernel, programs, video, weights, offsets, grid.tokens, heads, cfg, num_warps=8, num_stages=2)
