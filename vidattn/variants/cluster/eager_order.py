@@ -6,104 +6,182 @@ from torch import Tensor
 from vidattn.backends.plan import Plan
 from vidattn.core.order import cdiv
 from vidattn.variants.cluster import tree
-from vidattn.variants.cluster.tree import Side
+from vidattn.variants.cluster.tree import Side, Trees
 
 
 def moments(plan: Plan, queries: Side, keys: Side, covariances: Tensor) -> None:
-    """Fills both sides' means, and `covariances` [2, B * Hk, D, D], up to a factor. A group of query heads has one."""
+    """Fills both sides' means and spreads, and `covariances` [2, B * Hk, D, D]. A group of query heads has one.
+
+    No token can sway them. One that is far longer than is typical weighs little in the mean, and the covariance is
+    that of the centred tokens scaled to length 1.
+    """
     plan.call(_moments, queries, covariances[0])
     plan.call(_moments, keys, covariances[1])
 
 
 def directions(plan: Plan, covariances: Tensor, first: Tensor, maps: Tensor) -> None:
-    """Fills `maps` [2, B * Hk, D, features] by subspace iteration, and scales them so that features fit fp16.
+    """Fills `maps` [2, B * Hk, D, features] by subspace iteration.
 
     It starts from `first` as the keys' map. Each turn makes one side's map orthonormal in that side's covariance, and
     takes its image as the other's. Distance between mapped keys is then the spread of their logits over the queries.
+    The maps are scaled so that they keep the length of their side's tokens, on average.
     """
     plan.call(_directions, covariances, first, maps)
 
 
-def project(plan: Plan, side: Side, maps: Tensor, features: Tensor) -> None:
-    """Fills `features` [B * H, tokens, features]. Those of a masked token are NaN."""
-    plan.call(_project, side.x, side.mask, side.means, maps, features)
+def project(plan: Plan, sides: tuple[Side, Side], maps: Tensor, trees: tuple[Trees, Trees]) -> None:
+    """Fills each side's members, and its features, squeezed into the unit ball so that no token lies far out."""
+    for number in range(2):
+        plan.call(_project, sides[number], maps[number], trees[number].features, trees[number].members)
 
 
-def split(plan: Plan, features: Tensor, order: Tensor, start: int, block: int) -> None:
-    """Sorts the video's tokens, the first of `order` [rows, slots], into a tree."""
-    plan.call(_split, features, order, start, block)
+def split(plan: Plan, queries: Trees, keys: Trees) -> None:
+    """Fills each side's order: the video's tokens as the leaves of a tree, the invalid ones last, and then the context.
+
+    A node fits centroids to a sample of its tokens, by halving it along main directions. The node's left child then
+    takes the tokens that most prefer a centroid of the left half to one of the right half. A subtree is its own sample.
+    The members are overwritten.
+    """
+    ages = tree.ages_by_level(max(queries.features.shape[1], keys.features.shape[1]))
+    plan.call(_split, queries, ages)
+    plan.call(_split, keys, ages)
+
+
+def _geometric_mean(squares: Tensor, counted: Tensor) -> Tensor:
+    return (squares.log().where(counted, 0).sum(2, keepdim=True) / counted.sum(2, keepdim=True).clamp(min=1)).exp()
 
 
 def _moments(side: Side, covariances: Tensor) -> None:
     rows = side.x.transpose(1, 2)[:, :, side.drawn].float()
-    if side.mask is None:
-        means = rows.mean(2, keepdim=True)
-        rows = rows - means
-    else:
-        valid = side.mask[:, None, side.drawn, None]
-        means = rows.where(valid, 0).sum(2, keepdim=True) / valid.sum(2, keepdim=True).clamp(min=1)
-        rows = (rows - means).where(valid, 0)
+    if side.mask is not None:
+        rows = rows.where(side.mask[:, None, side.drawn, None], torch.nan)
+    few = rows[:, :, :: len(side.drawn) // tree.MEAN_SAMPLE]
+    squares = few.square().sum(3, keepdim=True)
+    valid = squares.isfinite()
+    weights = (4 * _geometric_mean(squares, valid & (squares > 0)) / squares).clamp(max=1).where(valid, 0)
+    means = (weights * few.where(valid, 0)).sum(2, keepdim=True) / weights.sum(2, keepdim=True).clamp(min=1e-30)
+    squares = (rows - means).square().sum(3, keepdim=True)
+    valid = squares.isfinite() & (squares > 1e-30)
     side.means.copy_(means[:, :, 0])
-    rows = rows.reshape(len(covariances), -1, rows.shape[3])
-    covariances.copy_(rows.mT @ rows / rows.shape[1])
+    side.spreads.copy_(_geometric_mean(squares, valid)[:, :, 0, 0])
+    rows = ((rows - means) * squares.rsqrt()).where(valid, 0).reshape(len(covariances), -1, rows.shape[3])
+    counts = valid.reshape(len(covariances), -1, 1).sum(1, keepdim=True)
+    covariances.copy_(rows.mT @ rows / counts.clamp(min=1))
+
+
+def _whitening(gram: Tensor) -> Tensor:
+    """Returns the inverse of the upper Cholesky factor, with zeros for the columns that depend on earlier ones."""
+    floors = tree.MIN_PIVOT * gram.diagonal(0, 1, 2) + 1e-30
+    columns = torch.arange(tree.FEATURES, device=gram.device)
+    result = (columns[:, None] == columns).to(gram.dtype).expand_as(gram)
+    for column in range(tree.FEATURES):
+        pivot = gram[:, column, column, None, None]
+        factor = pivot.rsqrt().where(pivot > floors[:, column, None, None], 0)
+        shares = (gram[:, column, None] * factor * factor).where(columns > column, 0)
+        result = (result * factor).where(columns == column, result - result[:, :, column, None] * shares)
+        gram = gram - gram[:, :, column, None] * shares
+    return result
 
 
 def _directions(covariances: Tensor, first: Tensor, maps: Tensor) -> None:
-    traces = covariances.diagonal(0, 2, 3).sum(2)[..., None, None]
-    covariances, maps[1] = covariances / traces, first
-    for turn in range(2 * tree.SWEEPS):
-        side = turn % 2
-        basis = maps[1 - side].clone()
-        image = covariances[1 - side] @ basis
-        floor = 1e-6 * (basis * image).sum(1, keepdim=True) + 1e-30
-        for column in range(tree.FEATURES):
-            here, later = slice(column, column + 1), slice(column + 1, None)
-            products = image[..., here].mT @ basis
-            factor = products[..., here].rsqrt().where(products[..., here] > floor[..., here], 0)
-            for x in (basis, image):
-                x[..., here] *= factor
-                x[..., later] -= x[..., here] * (products[..., later] * factor)
-        maps[side] = image
-    maps *= traces.rsqrt()
+    basis = first
+    for turn in range(tree.MAP_TURNS + 1):
+        side = 1 - turn % 2
+        image = covariances[side] @ basis
+        gram = basis.mT @ image
+        maps[side] = basis * (gram.diagonal(0, 1, 2).sum(1) + 1e-8).rsqrt()[:, None, None]
+        basis = image @ _whitening(gram)
 
 
-def _project(x: Tensor, mask: Tensor | None, means: Tensor, maps: Tensor, features: Tensor) -> None:
-    centred = (x.transpose(1, 2) - means[:, :, None]).reshape(len(maps), -1, x.shape[3])
-    features.copy_((centred @ maps).view_as(features))
-    if mask is not None:
-        features.unflatten(0, means.shape[:2]).masked_fill_(~mask[:, None, :, None], torch.nan)
+def _project(side: Side, maps: Tensor, features: Tensor, members: Tensor) -> None:
+    batch, tokens, heads, size = side.x.shape
+    centred = (side.x.transpose(1, 2) - side.means[:, :, None]).reshape(len(maps), -1, size)
+    mapped = (centred @ maps).view(batch, heads, tokens, -1)
+    squares = mapped.square().sum(3, keepdim=True) + tree.SQUEEZE * side.spreads[..., None, None]
+    valid = squares.isfinite() if side.mask is None else squares.isfinite() & side.mask[:, None, :, None]
+    features[:, :tokens], features[:, tokens:] = (mapped * squares.rsqrt()).where(valid, 0).flatten(0, 1), 0
+    numbers = torch.arange(members.shape[1], device=members.device)
+    members[:, :tokens], members[:, tokens:] = (
+        numbers[:tokens].where(valid.view(-1, tokens), ~numbers[:tokens]),
+        ~numbers[tokens:],
+    )
 
 
-def _ranks(x: Tensor, counts: Tensor, sample: int) -> Tensor:
-    """Returns where each token of the nodes x [rows, nodes, width, features] lies along its node's main direction."""
-    draws, counts = torch.arange(min(sample, x.shape[2]), device=x.device), counts[:, None]
-    places = torch.where(counts > sample, (draws * counts + draws * tree.JITTER % counts) // sample, draws)
-    drawn = x.take_along_dim(places[None, :, :, None], 2)
-    valid = drawn.isfinite().all(3, keepdim=True)
-    number = valid.sum(2, keepdim=True).clamp(min=1)
-    mean = drawn.where(valid, 0).sum(2, keepdim=True) / number
-    drawn = (drawn - mean).where(valid, 0)
-    direction = drawn.take_along_dim(drawn.square().sum(3, keepdim=True).argmax(2, keepdim=True), 2)
-    for _ in range(tree.TURNS):
-        direction = (direction @ drawn.mT > 0).float() @ drawn
-    variance = (direction @ drawn.mT).square().sum(3, keepdim=True) / number
-    along = (direction * (tree.RANKS_PER_DEVIATION * (variance + 1e-30).rsqrt())) @ (x - mean).mT
-    invalid = 2**tree.RANK_BITS - 1
-    return (along + (invalid + 1) // 2).clamp(0, invalid - 1).where(along.isfinite(), invalid)[:, :, 0].int()
+def _ranks(scores: Tensor, bits: int) -> Tensor:
+    """Returns integers in the order of the scores. The last rank is for NaN."""
+    pattern = scores.half().view(torch.int16).int()
+    return torch.where(pattern < 0, ~pattern, pattern + 0x8000).where(~scores.isnan(), 0xFFFF) >> 16 - bits
 
 
-def _split(features: Tensor, order: Tensor, start: int, block: int) -> None:
-    rows, tokens, _ = features.shape
-    every_row = torch.arange(rows, device=order.device)[:, None, None]
-    counts = torch.tensor([tokens], device=order.device)
-    for sample in tree.samples_by_level(tokens, block):
-        unit = torch.where(counts > block, block, tree.LEAF)
-        lefts = torch.minimum(cdiv(counts, 2 * unit) * unit, counts)  # type: ignore[arg-type]
-        places = torch.arange(int(counts.max()), device=order.device)
-        inside = places < counts[:, None]
-        members = order[:, ((counts.cumsum(0) - counts)[:, None] + places).clamp(max=tokens - 1)]
-        x = features[every_row, members - start].float().masked_fill_(~inside[..., None], torch.nan)
-        goes_right = _ranks(x, counts, sample).argsort(stable=True).argsort() >= lefts[:, None]
-        order[:, :tokens] = members.gather(2, goes_right.byte().argsort(stable=True))[:, inside]
-        counts = torch.stack([lefts, counts - lefts], 1).flatten()
-        counts = counts[counts > 0]
+def _parted(members: Tensor, ranks: Tensor, left: Tensor | int) -> Tensor:
+    """Moves each node's `left` members of the lowest ranks to its front. Both parts keep their order."""
+    places = torch.arange(ranks.shape[-1], device=ranks.device)
+    goes_right = torch.empty_like(ranks, dtype=torch.bool)
+    goes_right.scatter_(-1, ranks.argsort(stable=True), (places >= left).expand_as(ranks))
+    return members.gather(-1, goes_right.byte().argsort(stable=True))
+
+
+def _gather(features: Tensor, members: Tensor) -> Tensor:
+    """Returns the features of `members` [rows, ...] in fp32, with NaN for an invalid one."""
+    rows = torch.arange(len(features), device=features.device).view(-1, *[1] * (members.ndim - 1))
+    return features[rows, members.clamp(min=0)].float().masked_fill_(members[..., None] < 0, torch.nan)
+
+
+def _fit(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """Halves `members` [rows, nodes, SUBTREE] down to leaves. Returns them in that order, and the leaves' means."""
+    for level in range(tree.SUBTREE_LEVELS):
+        members = members.unflatten(2, (1 << level, -1))
+        x = _gather(features, members)
+        x -= x.nanmean(3, keepdim=True)
+        zeroed = x.nan_to_num()
+        direction = zeroed.take_along_dim(zeroed.square().sum(4, keepdim=True).argmax(3, keepdim=True), 3)
+        sums = direction
+        for _ in range(tree.NODE_TURNS):
+            last, sums = sums, (direction @ zeroed.mT > 0).float() @ zeroed
+            direction = sums - tree.OVERSHOOT * last
+        ranks = _ranks((direction @ x.mT)[..., 0, :], tree.SUBTREE_RANK_BITS)
+        members = _parted(members, ranks, members.shape[3] // 2).flatten(2)
+    return members, _gather(features, members.unflatten(2, (-1, tree.LEAF))).nanmean(3).half()
+
+
+def _preferences(x: Tensor, centroids: Tensor) -> Tensor:
+    """Returns how much nearer each token is to the second half of the centroids than to the first."""
+    centroids = centroids.float()
+    biases = (-0.5 * centroids.square().sum(-1, keepdim=True)).nan_to_num(-4)  # An empty leaf is the farthest.
+    first, second = (centroids.nan_to_num() @ x.mT + biases).unflatten(-2, (2, -1)).amax(-2).unbind(-2)
+    return (second - first) * tree.SCORE_SCALE
+
+
+def _split_nodes(features: Tensor, order: Tensor, ages: list[int]) -> None:
+    """Splits `order` [rows, padded tokens] down to its subtrees."""
+    draws = torch.arange(tree.SUBTREE, device=order.device)
+    sizes = [order.shape[1] // tree.SUBTREE]  # of the nodes, in subtrees
+    for age in ages[: (sizes[0] - 1).bit_length()]:
+        subtrees = torch.tensor(sizes, device=order.device)[:, None]
+        firsts = (subtrees.cumsum(0) - subtrees) * tree.SUBTREE
+        if age == 0:
+            drawn = firsts + draws * subtrees + draws * tree.JITTER % 0xFFF1 % subtrees
+            centroids = _fit(features, order[:, drawn])[1]
+        places = torch.arange(max(sizes) * tree.SUBTREE, device=order.device)
+        inside = places < subtrees * tree.SUBTREE
+        members = order[:, (firsts + places).where(inside, 0)]
+        scores = _preferences(_gather(features, members), centroids).where(inside, torch.nan)
+        members = _parted(members, _ranks(scores, tree.RANK_BITS), (subtrees + 1) // 2 * tree.SUBTREE)
+        order.copy_(members[:, inside])
+        sizes = [part for size in sizes for part in (cdiv(size, 2), size // 2)]
+        centroids = centroids.unflatten(2, (2, -1)).flatten(1, 2)
+
+
+def _split(trees: Trees, ages: list[int]) -> None:
+    features, members, order, runs = trees
+    rows = len(features)
+    _split_nodes(features, members, ages)
+    members, centroids = _fit(features, members.view(rows, -1, tree.SUBTREE))
+    for _ in range(tree.SUBTREE_LEVELS):
+        ranks = _ranks(_preferences(_gather(features, members), centroids), tree.SUBTREE_RANK_BITS)
+        members = _parted(members, ranks, members.shape[2] // 2).view(rows, 2 * members.shape[1], -1)
+        centroids = centroids.unflatten(2, (2, -1)).flatten(1, 2)
+    start, tokens = runs.grid.start, runs.grid.tokens
+    context = torch.arange(runs.length - tokens, device=order.device)
+    order[:, :tokens], order[:, tokens:] = start + members.maximum(~members).view(rows, -1)[:, :tokens], -1
+    order.narrow(1, runs.video_blocks * runs.block, len(context)).copy_(context + tokens * (context >= start))

@@ -8,12 +8,10 @@ from torch import Tensor
 from vidattn.backends import backend_of
 from vidattn.backends.plan import Plan
 from vidattn.core.grid import Grid
-from vidattn.core.order import SerpentineOrder
+from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Orders
 from vidattn.variants.cluster import eager, eager_order, tree
-
-COVARIANCE_SAMPLE = 2048
 
 
 def passes_of(plan: Plan) -> ModuleType:
@@ -71,12 +69,21 @@ def content_orders(plan: Plan, inputs: Inputs, queries: SerpentineOrder, keys: S
     mask = None if key_mask is None else key_mask.narrow(1, keys.grid.start, keys.grid.tokens)
 
     def side(x: Tensor, grid: Grid, mask: Tensor | None) -> tree.Side:
-        drawn = sample(plan, min(grid.tokens, COVARIANCE_SAMPLE), grid.tokens)
-        means = plan.empty((batch, x.shape[2], size), torch.float32)
-        return tree.Side(x.narrow(1, grid.start, grid.tokens), mask, drawn, means)
+        heads = x.shape[2]
+        count = min(grid.tokens, cdiv(tree.COVARIANCE_SAMPLE, heads // key_heads))
+        drawn = sample(plan, cdiv(count, tree.MEAN_SAMPLE) * tree.MEAN_SAMPLE, grid.tokens)
+        means, spreads = (plan.empty(shape, torch.float32) for shape in ((batch, heads, size), (batch, heads)))
+        return tree.Side(x.narrow(1, grid.start, grid.tokens), mask, drawn, means, spreads)
+
+    def trees(order: Tensor, runs: SerpentineOrder) -> tree.Trees:
+        rows = order.flatten(0, 1)
+        shape = len(rows), cdiv(runs.grid.tokens, tree.SUBTREE) * tree.SUBTREE
+        features, members = plan.empty((*shape, tree.FEATURES), torch.float16), plan.empty(shape, torch.int32)
+        return tree.Trees(features, members, rows, runs)
 
     # In self-attention, a masked token's query is padding too, and must not sway the order of the others.
-    sides = side(q, queries.grid, mask if queries == keys else None), side(k, keys.grid, mask)
+    same_tokens = (queries.grid, queries.length) == (keys.grid, keys.length)
+    sides = side(q, queries.grid, mask if same_tokens else None), side(k, keys.grid, mask)
     covariances = plan.empty((2, batch * key_heads, size, size), torch.float32)
     passes.moments(plan, *sides, covariances)
     with plan.once():
@@ -84,15 +91,7 @@ def content_orders(plan: Plan, inputs: Inputs, queries: SerpentineOrder, keys: S
     maps = plan.empty((2, batch * key_heads, size, tree.FEATURES), torch.float32)
     passes.directions(plan, covariances, first, maps)
 
-    # In self-attention, queries and keys share each level's launch.
     orders = split_orders(into, q, queries, keys)
-    apart = [([0], queries, orders.queries), ([1], keys, orders.keys)]
-    for numbers, run, order in [([0, 1], keys, into)] if queries == keys else apart:
-        rows = [batch * sides[number].x.shape[2] for number in numbers]
-        features = plan.empty((sum(rows), run.grid.tokens, tree.FEATURES), torch.float16)
-        for number, part in zip(numbers, features.split(rows), strict=True):
-            passes.project(plan, sides[number], maps[number], part)
-        with plan.once():
-            unsorted = backend_of(plan).serpentine_order(plan, run)
-        plan.call(Tensor.copy_, order.view(-1, run.slots), unsorted[0])
-        passes.split(plan, features, order.view(-1, run.slots), run.grid.start, run.block)
+    both_trees = trees(orders.queries, queries), trees(orders.keys, keys)
+    passes.project(plan, sides, maps, both_trees)
+    passes.split(plan, *both_trees)

@@ -4,18 +4,27 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vidattn.core.order import cdiv
+from vidattn.core.order import SerpentineOrder, cdiv
 
+COVARIANCE_SAMPLE = 1024  # tokens, shared out among the heads that share a covariance
+MEAN_SAMPLE = 64  # of those, for a head's mean
 FEATURES = 16  # directions in which tokens are compared
-SWEEPS = 3  # of the subspace iteration that finds those directions
-TURNS = 6  # of the iteration that finds a node's own direction
-LEAF = 32
+MAP_TURNS = 4  # of the subspace iteration that finds those directions
+MIN_PIVOT = 1e-5  # A direction is dropped if the earlier ones leave less than this share of its variance.
+SQUEEZE = 4.0  # Features grow linearly up to about this multiple of the typical squared length, and then level off.
 
-# Tokens are ranked along that direction in steps of 1/128 of a standard deviation. The last rank is for invalid ones.
-RANK_BITS, RANKS_PER_DEVIATION = 10, 128
+# The tokens are padded to whole subtrees. Every block size divides a subtree, so one tree serves them all.
+LEAF, SUBTREE_LEVELS = 32, 4
+CENTROIDS = 1 << SUBTREE_LEVELS
+SUBTREE = LEAF * CENTROIDS
+NODE_TURNS = 3  # of the iteration that finds a node's main direction
+OVERSHOOT = 0.4  # Each turn's direction loses this share of the last one's sum, which about halves the turns needed.
+LEVELS_PER_FIT = 3  # Above the subtrees, so many levels split by the same centroids.
+JITTER = 40503  # A sample takes one token from each of its equal ranges, placed by a hash with this factor.
 
-# A node's direction comes from one token in each of so many equal ranges, placed within it by a hash.
-SMALL_SAMPLE, LARGE_SAMPLE, JITTER = 128, 1024, 40503
+# A token's rank is the leading bits of its score in fp16, which are finest near 0, where the median is expected.
+RANK_BITS, SUBTREE_RANK_BITS = 10, 8
+SCORE_SCALE = 256.0  # keeps small differences of squared distances within fp16's range
 
 
 class Leaves(NamedTuple):
@@ -30,11 +39,24 @@ class Side(NamedTuple):
 
     x: Tensor  # [B, tokens, H, D]
     mask: Tensor | None  # bool [B, tokens]
-    drawn: Tensor  # int64: the tokens that the mean and the covariance are taken from
+    drawn: Tensor  # int64, a multiple of MEAN_SAMPLE: the tokens that the moments are taken from
     means: Tensor  # fp32 [B, H, D]
+    spreads: Tensor  # fp32 [B, H]: the geometric mean of the tokens' squared distances from their mean
 
 
-def samples_by_level(tokens: int, block: int) -> list[int]:
-    """Returns the size of a node's sample at each level, from the root down to the last split."""
-    levels = (cdiv(tokens, block) - 1).bit_length() + (cdiv(min(tokens, block), LEAF) - 1).bit_length()
-    return [LARGE_SAMPLE if tokens >> level > 2 * LARGE_SAMPLE else SMALL_SAMPLE for level in range(levels)]
+class Trees(NamedTuple):
+    """The trees of one side, one for each sample and head.
+
+    Their tokens are padded to whole subtrees. Padding is invalid, and so is a token that is masked or not finite.
+    """
+
+    features: Tensor  # fp16 [B * H, padded tokens, FEATURES]: 0 for an invalid token
+    members: Tensor  # int32 [B * H, padded tokens]: each token's number n, or ~n if it is invalid
+    order: Tensor  # int32 [B * H, slots]
+    runs: SerpentineOrder
+
+
+def ages_by_level(tokens: int) -> list[int]:
+    """Returns, for each level above the subtrees, how many levels earlier its centroids were fitted."""
+    levels = (cdiv(tokens, SUBTREE) - 1).bit_length()
+    return [min(level, (level - levels) % LEVELS_PER_FIT) for level in range(levels)]

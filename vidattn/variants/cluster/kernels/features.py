@@ -10,104 +10,126 @@ from vidattn.backends.triton.gpu import dot_precision
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
-from vidattn.core.order import cdiv
 from vidattn.variants.cluster import tree
-from vidattn.variants.cluster.tree import Side
+from vidattn.variants.cluster.kernels.moments import SideArguments, unmasked
+from vidattn.variants.cluster.tree import Side, Trees
 
-_FEATURES, _SWEEPS = tl.constexpr(tree.FEATURES), tl.constexpr(tree.SWEEPS)
-_DEPTH, _HEIGHT = tl.constexpr(16), tl.constexpr(128)
+_FEATURES, _TURNS, _MIN_PIVOT = map(tl.constexpr, (tree.FEATURES, tree.MAP_TURNS, tree.MIN_PIVOT))
+_SUBTREE, _SQUEEZE = tl.constexpr(tree.SUBTREE), tl.constexpr(tree.SQUEEZE)
+_PROJECTED_ROWS = 64
 
 
 @triton.jit
-def _trace(covariance: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    dims = tl.arange(0, cfg.BLOCK_D)
-    return tl.sum(tl.load(covariance + dims * (cfg.HEAD_DIM + 1), dims < cfg.HEAD_DIM, other=0.0))
+def _whitening(gram: tl.tensor, diagonal: tl.tensor) -> tl.tensor:
+    """Returns the inverse of the upper Cholesky factor, with zeros for the columns that depend on earlier ones."""
+    rows, columns = tl.arange(0, _FEATURES)[:, None], tl.arange(0, _FEATURES)[None, :]
+    floors, result = diagonal[None, :] * _MIN_PIVOT + 1e-30, (rows == columns).to(tl.float32)
+    for column in tl.static_range(_FEATURES):
+        here = columns == column
+        row = tl.sum(tl.where(rows == column, gram, 0.0), 0)[None, :]
+        pivot = tl.sum(tl.where(here & (row > floors), row, 0.0), 1)[:, None]
+        factor = tl.where(pivot > 0.0, tl.rsqrt(tl.maximum(pivot, 1e-30)), 0.0)
+        shares = tl.where(columns > column, row * factor * factor, 0.0)
+        result = tl.where(here, result * factor, result - tl.sum(tl.where(here, result, 0.0), 1)[:, None] * shares)
+        gram -= tl.sum(tl.where(here, gram, 0.0), 1)[:, None] * shares
+    return result
 
 
 @triton.jit
 def _directions_kernel(covariances: tl.tensor, first_map: tl.tensor, maps: tl.tensor, cfg: tl.constexpr) -> None:
     size: tl.constexpr = cfg.HEAD_DIM
-    dims, columns, depth = tl.arange(0, cfg.BLOCK_D)[:, None], tl.arange(0, _FEATURES)[None, :], tl.arange(0, _DEPTH)
-    unit, units, within = tl.program_id(0).to(tl.int64), tl.num_programs(0), dims * _FEATURES + columns
+    dims, features = tl.arange(0, cfg.BLOCK_D)[:, None], tl.arange(0, _FEATURES)
+    unit, within = tl.program_id(0).to(tl.int64), dims * _FEATURES + features[None, :]
     basis = tl.load(first_map + within, dims < size, other=0.0)
-    tl.store(maps + (units + unit) * size * _FEATURES + within, basis, dims < size)
-    tl.debug_barrier()
-    for turn in range(2 * _SWEEPS):
-        own, other = turn % 2 * units + unit, (1 - turn % 2) * units + unit
-        covariance, source = covariances + other * size * size, maps + other * size * _FEATURES
+    for turn in range(_TURNS + 1):
+        matrix = (1 - turn % 2) * tl.num_programs(0) + unit
+        covariance, own = covariances + matrix * size * size, maps + matrix * size * _FEATURES
+        tl.store(own + within, basis, dims < size)
+        tl.debug_barrier()
         image = tl.zeros([cfg.BLOCK_D, _FEATURES], tl.float32)
-        for first in range(0, size, _DEPTH):
-            inner = first + depth
+        for first in range(0, size, cfg.BLOCK_K):
+            inner = first + tl.arange(0, cfg.BLOCK_K)
             inside = (dims < size) & (inner < size)[None, :]
             left = tl.load(covariance + dims * size + inner[None, :], inside, other=0.0)
-            right = tl.load(source + inner[:, None] * _FEATURES + columns, (inner < size)[:, None], other=0.0)
-            image = tl.dot(left, right, image, input_precision="ieee")
-        image /= _trace(covariance, cfg)
-        # Gram-Schmidt in the covariance's inner product, on the basis and its image together.
-        floor = 1e-6 * tl.sum(basis * image, 0)[None, :] + 1e-30
-        for column in range(_FEATURES):
-            here = columns == column
-            vector, mapped = tl.sum(tl.where(here, basis, 0.0), 1), tl.sum(tl.where(here, image, 0.0), 1)
-            products = tl.sum(basis * mapped[:, None], 0)[None, :]
-            length = tl.sum(tl.where(here & (products > floor), products, 0.0))
-            factor = tl.where(length > 0.0, tl.rsqrt(tl.maximum(length, 1e-30)), 0.0)
-            shares = tl.where(columns > column, products * factor * factor, 0.0)
-            basis = tl.where(here, basis * factor, basis - vector[:, None] * shares)
-            image = tl.where(here, image * factor, image - mapped[:, None] * shares)
-        basis = image
-        tl.store(maps + own * size * _FEATURES + within, image, dims < size)
+            right = tl.load(own + inner[:, None] * _FEATURES + features[None, :], (inner < size)[:, None], other=0.0)
+            image = tl.dot(left, right, image, input_precision=cfg.INPUT_PRECISION)
+        diagonal = tl.sum(basis * image, 0)
         tl.debug_barrier()
-    for side in tl.static_range(2):
-        matrix = side * units + unit
-        places = maps + matrix * size * _FEATURES + within
-        scaled = tl.load(places, dims < size) * tl.rsqrt(_trace(covariances + matrix * size * size, cfg))
-        tl.debug_barrier()
-        tl.store(places, scaled, dims < size)
+        tl.store(own + within, basis * tl.rsqrt(tl.sum(diagonal) + 1e-8), dims < size)
+        if turn < _TURNS:
+            gram = tl.dot(basis.T, image, input_precision=cfg.INPUT_PRECISION)
+            basis = tl.dot(image, _whitening(gram, diagonal), input_precision=cfg.INPUT_PRECISION)
 
 
 def directions(plan: Plan, covariances: Tensor, first: Tensor, maps: Tensor) -> None:
-    cfg = kernel_config(HEAD_DIM=maps.shape[2], BLOCK_D=padded_head_dim(maps.shape[2]))
-    launch(plan, _directions_kernel, maps.shape[1], covariances, first, maps, cfg, num_stages=1)
+    size = maps.shape[2]
+    width = padded_head_dim(size)
+    cfg = kernel_config(
+        HEAD_DIM=size, BLOCK_D=width, BLOCK_K=min(width, 4096 // width), INPUT_PRECISION=dot_precision(4)
+    )
+    launch(plan, _directions_kernel, maps.shape[1], covariances, first, maps, cfg, num_stages=2)
+
+
+@triton.jit
+def _project(
+    x: Rows,
+    side: SideArguments,
+    maps: tl.tensor,
+    features: tl.tensor,
+    members: tl.tensor,
+    program: tl.tensor,
+    key_heads: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    """Stores the features and members of one tile of one head."""
+    size: tl.constexpr = cfg.HEAD_DIM
+    heads, tiles = key_heads * side.group, tl.cdiv(side.tokens, _SUBTREE) * (_SUBTREE // cfg.BLOCK_M)
+    head, tile, batch = program % heads, program // heads % tiles, (program // heads // tiles).to(tl.int64)
+    tokens, columns = tile * cfg.BLOCK_M + tl.arange(0, cfg.BLOCK_M), tl.arange(0, _FEATURES)[None, :]
+    row, live = batch * heads + head, unmasked(side, batch, tokens, tokens < side.tokens)
+    maps += (batch * key_heads + head // side.group) * size * _FEATURES
+    mapped = tl.zeros([cfg.BLOCK_M, _FEATURES], tl.float32)
+    for first in tl.static_range(0, size, cfg.BLOCK_K):
+        dims = first + tl.arange(0, cfg.BLOCK_K)
+        rows = load_rows(x, batch, head, tokens, live, dims, size)
+        centred = (rows - tl.load(side.means + row * size + dims, dims < size, other=0.0)[None, :]).to(rows.dtype)
+        part = tl.load(maps + dims[:, None] * _FEATURES + columns, dims[:, None] < size, other=0.0)
+        mapped = tl.dot(centred, part.to(rows.dtype), mapped, input_precision=cfg.INPUT_PRECISION)
+    squares = tl.sum(mapped * mapped, 1) + tl.load(side.spreads + row) * _SQUEEZE
+    valid, places = live & (squares < float("inf")), row * tiles * cfg.BLOCK_M + tokens
+    squeezed = tl.where(valid[:, None], mapped * tl.rsqrt(squares)[:, None], 0.0)
+    tl.store(features + places[:, None] * _FEATURES + columns, squeezed)
+    tl.store(members + places, tl.where(valid, tokens, -1 - tokens))
 
 
 @triton.jit
 def _project_kernel(
-    x: Rows,
-    mask: tl.tensor,
-    mask_batch: tl.tensor,
-    mask_token: tl.tensor,
-    means: tl.tensor,
-    maps: tl.tensor,
-    features: tl.tensor,
-    sizes: tl.tuple,
+    q: Rows,
+    queries: SideArguments,
+    k: Rows,
+    keys: SideArguments,
+    maps: tl.tuple,
+    features: tl.tuple,
+    members: tl.tuple,
+    query_programs: tl.tensor,
+    key_heads: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    size: tl.constexpr = cfg.HEAD_DIM
-    length, heads, group = sizes
-    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, _HEIGHT)
-    head, batch = program % heads, program // heads // tiles
-    tokens, columns = program // heads % tiles * _HEIGHT + tl.arange(0, _HEIGHT), tl.arange(0, _FEATURES)[None, :]
-    row, live = batch * heads + head, tokens < length
-    if mask is not None:
-        live = tl.load(mask + batch * mask_batch + tokens * mask_token, live, other=0) != 0
-    result = tl.zeros([_HEIGHT, _FEATURES], tl.float32)
-    for first in tl.static_range(0, size, cfg.BLOCK_K):
-        dims = first + tl.arange(0, cfg.BLOCK_K)
-        tile = load_rows(x, batch, head, tokens, live, dims, size)
-        centred = (tile - tl.load(means + row * size + dims, dims < size, other=0.0)[None, :]).to(tile.dtype)
-        part = tl.load(
-            maps + (row // group * size + dims)[:, None] * _FEATURES + columns, dims[:, None] < size, other=0.0
-        )
-        result = tl.dot(centred, part.to(tile.dtype), result, input_precision=cfg.INPUT_PRECISION)
-    places = features + (row * length + tokens)[:, None] * _FEATURES + columns
-    tl.store(places, tl.where(live[:, None], result, float("nan")), (tokens < length)[:, None])
+    program = tl.program_id(0)
+    if program < query_programs:
+        _project(q, queries, maps[0], features[0], members[0], program, key_heads, cfg)
+    else:
+        _project(k, keys, maps[1], features[1], members[1], program - query_programs, key_heads, cfg)
 
 
-def project(plan: Plan, side: Side, maps: Tensor, features: Tensor) -> None:
-    x, mask, _, means = side
-    batch, length, heads, size = x.shape
+def project(plan: Plan, sides: tuple[Side, Side], maps: Tensor, trees: tuple[Trees, Trees]) -> None:
+    features, members = (trees[0].features, trees[1].features), (trees[0].members, trees[1].members)
+    x = sides[1].x
+    key_heads, size = x.shape[2:]
     depth = min(padded_head_dim(size), 32 if x.dtype == torch.float32 else 128)
-    cfg = kernel_config(HEAD_DIM=size, BLOCK_K=depth, INPUT_PRECISION=dot_precision(x.element_size()))
-    tensors = rows_of(x), mask, *((0, 0) if mask is None else mask.stride()), means, maps, features
-    programs = batch * heads * cdiv(length, _HEIGHT.value)
-    launch(plan, _project_kernel, programs, *tensors, (length, heads, batch * heads // len(maps)), cfg)
+    cfg = kernel_config(
+        HEAD_DIM=size, BLOCK_M=_PROJECTED_ROWS, BLOCK_K=depth, INPUT_PRECISION=dot_precision(x.element_size())
+    )
+    inputs = [x for side in sides for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
+    programs = [len(own) * own.shape[1] // _PROJECTED_ROWS for own in features]
+    launch(plan, _project_kernel, sum(programs), *inputs, maps.unbind(), features, members, programs[0], key_heads, cfg)

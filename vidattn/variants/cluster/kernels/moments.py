@@ -1,4 +1,4 @@
-"""The mean and the covariance of a sample of the queries and of the keys, in one launch."""
+"""The mean, the spread and the covariance of a sample of the queries and of the keys, in one launch."""
 
 from typing import Any, NamedTuple
 
@@ -11,65 +11,115 @@ from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
+from vidattn.variants.cluster import tree
 from vidattn.variants.cluster.tree import Side
 
+_MEAN_SAMPLE = tl.constexpr(tree.MEAN_SAMPLE)
 
-class _Sample(NamedTuple):
+
+class SideArguments(NamedTuple):
+    """A `Side` without its x, as kernels take it."""
+
     mask: Any
     mask_batch: int
     mask_token: int
     drawn: Any
-    size: int  # of `drawn`
+    draws: int
+    tokens: int
     group: int  # the heads that share a covariance
     means: Any
+    spreads: Any
+
+    @classmethod
+    def of(cls, side: Side, key_heads: int) -> "SideArguments":
+        _, tokens, heads, _ = side.x.shape
+        mask_batch, mask_token = (0, 0) if side.mask is None else side.mask.stride()
+        sizes = len(side.drawn), tokens, heads // key_heads
+        return cls(side.mask, mask_batch, mask_token, side.drawn, *sizes, side.means, side.spreads)
 
 
 @triton.jit
-def _draw(sample: _Sample, batch: tl.tensor, first: tl.tensor, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a tile of the sample's tokens, and which of them count."""
-    places = first + tl.arange(0, cfg.BLOCK_M)
-    live = places < sample.size
-    tokens = tl.load(sample.drawn + places, live, other=0)
-    if sample.mask is not None:
-        live = tl.load(sample.mask + batch * sample.mask_batch + tokens * sample.mask_token, live, other=0) != 0
-    return tokens, live
+def unmasked(side: SideArguments, batch: tl.tensor, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Returns which of the live tokens the mask leaves."""
+    if side.mask is not None:
+        live = tl.load(side.mask + batch * side.mask_batch + tokens * side.mask_token, live, other=0) != 0
+    return live
+
+
+@triton.jit
+def _draw(side: SideArguments, batch: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the tokens at these places of the sample, and which of them count."""
+    live = places < side.draws
+    tokens = tl.load(side.drawn + places, live, other=0)
+    return tokens, unmasked(side, batch, tokens, live)
+
+
+@triton.jit
+def _geometric_mean(logs: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.sum(logs) / tl.maximum(tl.sum(counts), 1.0))
+
+
+@triton.jit
+def _robust_mean(x: Rows, side: SideArguments, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    tokens, live = _draw(side, batch, tl.arange(0, _MEAN_SAMPLE) * (side.draws // _MEAN_SAMPLE))
+    rows = load_rows(x, batch, head, tokens, live, tl.arange(0, cfg.BLOCK_D), cfg.HEAD_DIM).to(tl.float32)
+    squares = tl.sum(rows * rows, 1)
+    valid = live & (squares < float("inf"))
+    counted = valid & (squares > 0.0)
+    limit = 4 * _geometric_mean(tl.log2(tl.where(counted, squares, 1.0)), counted.to(tl.float32))
+    weights = tl.where(valid, limit / tl.maximum(squares, limit), 0.0)
+    return tl.sum(tl.where(valid[:, None], rows * weights[:, None], 0.0), 0) / tl.maximum(tl.sum(weights), 1e-30)
+
+
+@triton.jit
+def _scaled(rows: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Returns the scaled rows in fp16, with 0 for NaN. A mask by row here would fail to compile for AMD."""
+    scaled = rows * scales[:, None]
+    return tl.where(scaled == scaled, scaled, 0.0).to(tl.float16)
 
 
 @triton.jit
 def _moments(
-    x: Rows, sample: _Sample, unit: tl.tensor, key_heads: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
+    x: Rows, side: SideArguments, unit: tl.tensor, key_heads: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    """Stores the means of a key head's group, and returns these columns of its covariance."""
+    """Stores the means and spreads of a key head's group, and returns these columns of its covariance."""
     batch, dims = unit // key_heads, tl.arange(0, cfg.BLOCK_D)
-    products = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
-    for member in range(sample.group):
-        head = unit % key_heads * sample.group + member
-        sums, counts = tl.zeros([cfg.BLOCK_M, cfg.BLOCK_D], tl.float32), tl.zeros([cfg.BLOCK_M], tl.int32)
-        for first in tl.range(0, sample.size, cfg.BLOCK_M, loop_unroll_factor=2):
-            tokens, live = _draw(sample, batch, first, cfg)
-            sums += load_rows(x, batch, head, tokens, live, dims, cfg.HEAD_DIM).to(tl.float32)
-            counts += live.to(tl.int32)
-        mean = tl.sum(sums, 0) / tl.maximum(tl.sum(counts), 1)
-        own_mean = tl.sum(tl.where(dims[:, None] == columns[None, :], mean[:, None], 0.0), 0)
-        tl.store(
-            sample.means + (unit * sample.group + member) * cfg.HEAD_DIM + columns, own_mean, columns < cfg.HEAD_DIM
-        )
-        for first in range(0, sample.size, cfg.BLOCK_M):
-            tokens, live = _draw(sample, batch, first, cfg)
-            left = load_rows(x, batch, head, tokens, live, dims, cfg.HEAD_DIM) - mean[None, :]
-            right = load_rows(x, batch, head, tokens, live, columns, cfg.HEAD_DIM) - own_mean[None, :]
-            products = tl.dot(
-                left.T, tl.where(live[:, None], right, 0.0), products, input_precision=cfg.INPUT_PRECISION
-            )
-    return products / (sample.size * sample.group)
+    products, total = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32), 0.0
+    for member in range(side.group):
+        head, row = unit % key_heads * side.group + member, unit * side.group + member
+        mean = _robust_mean(x, side, batch, head, cfg)
+        if cfg.BLOCK_N < cfg.BLOCK_D:
+            own_mean = tl.sum(tl.where(dims[:, None] == columns[None, :], mean[:, None], 0.0), 0)
+        else:
+            own_mean = mean
+        tl.store(side.means + row * cfg.HEAD_DIM + columns, own_mean, columns < cfg.HEAD_DIM)
+        logs, counts = tl.zeros([cfg.BLOCK_M], tl.float32), tl.zeros([cfg.BLOCK_M], tl.float32)
+        for first in range(0, side.draws, cfg.BLOCK_M):
+            tokens, live = _draw(side, batch, first + tl.arange(0, cfg.BLOCK_M))
+            centred = load_rows(x, batch, head, tokens, live, dims, cfg.HEAD_DIM) - mean[None, :]
+            squares = tl.sum(centred * centred, 1)
+            valid = live & (squares < float("inf")) & (squares > 1e-30)
+            squares = tl.where(valid, squares, 1.0)
+            logs, counts = logs + tl.log2(squares), counts + valid.to(tl.float32)
+            scales = tl.where(valid, tl.rsqrt(squares), 0.0)
+            left = _scaled(centred, scales)
+            if cfg.BLOCK_N < cfg.BLOCK_D:
+                part = load_rows(x, batch, head, tokens, live, columns, cfg.HEAD_DIM) - own_mean[None, :]
+                right = _scaled(part, scales)
+            else:
+                right = left
+            products = tl.dot(left.T, right, products)
+        tl.store(side.spreads + row, _geometric_mean(logs, counts), tl.min(columns) == 0)
+        total += tl.sum(counts)
+    return products / tl.maximum(total, 1.0)
 
 
 @triton.jit
 def _moments_kernel(
     q: Rows,
-    queries: _Sample,
+    queries: SideArguments,
     k: Rows,
-    keys: _Sample,
+    keys: SideArguments,
     covariances: tl.tensor,
     units: tl.tensor,
     key_heads: tl.tensor,
@@ -88,34 +138,10 @@ def _moments_kernel(
 
 def moments(plan: Plan, queries: Side, keys: Side, covariances: Tensor) -> None:
     batch, _, key_heads, size = keys.x.shape
-
-    def sample(side: Side) -> _Sample:
-        mask_batch, mask_token = (0, 0) if side.mask is None else side.mask.stride()
-        group = side.x.shape[2] // key_heads
-        return _Sample(side.mask, mask_batch, mask_token, side.drawn, len(side.drawn), group, side.means)
-
     width, amd = padded_head_dim(size), gpu.is_amd(gpu.architecture())
-    columns = min(width, 32)
-    rows = min(128, (8192 if keys.x.element_size() == 2 and not amd else 4096) // width)
-    # The rounding of tf32 is far below the noise of the sample.
-    cfg = kernel_config(
-        HEAD_DIM=size, BLOCK_D=width, BLOCK_M=rows, BLOCK_N=columns, INPUT_PRECISION="ieee" if amd else "tf32"
-    )
-    arguments = (
-        rows_of(queries.x),
-        sample(queries),
-        rows_of(keys.x),
-        sample(keys),
-        covariances,
-        batch * key_heads,
-        key_heads,
-        cfg,
-    )
-    launch(
-        plan,
-        _moments_kernel,
-        2 * batch * key_heads * width // columns,
-        *arguments,
-        num_warps=8,
-        num_stages=1 if amd else 3,
-    )
+    columns = width if width <= 128 else 64
+    rows = min(256, (16384 if keys.x.element_size() == 2 and width <= 128 and not amd else 4096) // width)
+    cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_M=rows, BLOCK_N=columns)
+    sides = [x for side in (queries, keys) for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
+    programs, arguments = 2 * batch * key_heads * width // columns, (covariances, batch * key_heads, key_heads, cfg)
+    launch(plan, _moments_kernel, programs, *sides, *arguments, num_warps=8, num_stages=1 if amd else 3)
