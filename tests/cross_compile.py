@@ -140,6 +140,7 @@ CASES = {
     "cluster-masked": partial(both_ways, masked(cluster()), 128),
     "cluster-lengths": partial(many_lengths, cluster()),
     **{f"8bit-{size}": partial(forward_only, bsa(precision="8bit"), size) for size in (16, 64, 128, 256)},
+    "8bit-dense": partial(forward_only, bsa(precision="8bit", sparsity=0), 128),
     "8bit-fill": partial(forward_only, bsa(precision="8bit", fill="centroids"), 128),
     "8bit-cluster": partial(forward_only, cluster(precision="8bit"), 128),
     "8bit-chunk-64": partial(forward_only, bsa(precision="8bit", chunk=(4, 4, 4)), 128),

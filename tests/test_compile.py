@@ -16,7 +16,7 @@ SAMPLE = {
     "sm_80": ["bsa-128"],
     "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256", "topk-128", "correction-fp32"],
     "sm_89": ["bsa-64", "8bit-128"],
-    "sm_90": ["bsa-64", "bsa-128", "bsa-chunk-64", "dense-128", "8bit-fill", "softpick-causal-128"],
+    "sm_90": ["bsa-64", "bsa-128", "bsa-chunk-64", "dense-128", "8bit-cluster", "8bit-dense", "softpick-causal-128"],
     "sm_100": ["bsa-128"],
     "sm_120": ["bsa-128"],
     "gfx942": ["bsa-128", "bsa-256", "cluster-256-fp32"],
@@ -39,9 +39,7 @@ def compile_for(target, *cases):
 @pytest.mark.parametrize("target", SAMPLE)
 def test_compiles_within_shared_memory(target):
     builds = compile_for(target, *SAMPLE[target])
-    hopper = (
-        builds["_hopper_forward_kernel"] and builds["_hopper_backward_kernel"] and builds["_hopper_eight_bit_kernel"]
-    )
+    hopper = all(builds[f"_hopper_{name}_kernel"] for name in ("forward", "backward", "eight_bit", "eight_bit_dense"))
     portable = builds["_forward_kernel"] and builds["_key_grads_kernel"] and builds["_query_grads_kernel"]
     assert (bool(hopper), bool(portable)) == (target == "sm_90", target != "sm_90")
 

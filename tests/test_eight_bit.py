@@ -136,3 +136,12 @@ def test_dense_sees_every_key(device):
     assert 0.005 < error(found, wanted) < BOUND
     with pytest.raises(ValueError, match="precision 8bit is for inference"):
         eight_bit(type="dense")(q.requires_grad_(), k, v)
+
+
+@pytest.mark.parametrize(("length", "size"), [(1, 128), (129, 128), (700, 128), (1500, 64)])
+def test_dense_at_any_length(device, length, size):
+    """On Hopper three tiles of queries share a program, so a head's last one may be short. One sample has no key."""
+    tensors = inputs(device, length, 1111, batch=2, size=size, dtype=torch.bfloat16)
+    key_mask = torch.tensor([[True], [False]], device=device).expand(2, 1111)
+    found = eight_bit(type="dense")(*tensors, key_mask=key_mask)
+    assert error(found[:1], oracle.attention(*(x[:1].double() for x in tensors))) < BOUND and not found[1].any()

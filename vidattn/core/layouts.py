@@ -46,6 +46,7 @@ class Blocks(NamedTuple):
     lists: BlockLists | None = None  # of the query blocks, where the selection has already made them
     centroid_bias: Tensor | None = None  # fp32 [B, Hk, groups]: in place of log(size), and -inf for an empty group
     centroid_bias_grad: Tensor | None = None  # zeros, to which the backward pass adds that bias's gradient
+    keeps_all: bool = False  # a promise that `keep` is True throughout
 
     @property
     def centroid_blocks(self) -> int:

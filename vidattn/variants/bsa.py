@@ -100,7 +100,8 @@ def _with_out(result: _Result, out: Tensor) -> _Result:
 
 def _layout(call: _Call, orders: Orders, result: _Result) -> Blocks:
     max_pairs = call.quota.max_pairs(*result.keep.shape[2:])
-    return blocks.layout_of(call.blocking, orders, result.blocks.occupancy, result.keep, max_pairs)
+    layout = blocks.layout_of(call.blocking, orders, result.blocks.occupancy, result.keep, max_pairs)
+    return layout._replace(keeps_all=not call.quota.rows)
 
 
 def _forward(plan: Plan, call: _Call, into: _Result) -> None:

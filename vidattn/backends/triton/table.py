@@ -32,6 +32,7 @@ class Feature(enum.Flag):
     UNEQUAL_HEADS = enum.auto()  # Those of q and v round up to different powers of two.
     UNALIGNED = enum.auto()  # TMA cannot read a tensor that the kernel streams.
     HUGE = enum.auto()  # 2^31 query slots or more
+    DENSE_EIGHT_BIT = enum.auto()  # In 8 bits, every block is kept and there are no centroids.
 
 
 NONE, ALL = Feature(0), ~Feature(0)
@@ -56,11 +57,13 @@ def _sm90(architecture: str) -> bool:
 
 
 _SM90_FORWARD = Feature.DETERMINISTIC | Feature.UNEQUAL_HEADS | Feature.HUGE
+_SM90_EIGHT_BIT = _SM90_FORWARD | Feature.UNALIGNED
 
 # The first row that takes a call runs it.
 FORWARD = (
     Kernel("per-token", "tokens.forward", _anywhere, Feature.TOKENS, ALL),
-    Kernel("hopper-8bit", "sm90.eight_bit", _sm90, Feature.EIGHT_BIT, _SM90_FORWARD | Feature.UNALIGNED),
+    Kernel("hopper-8bit", "sm90.eight_bit_dense", _sm90, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_EIGHT_BIT),
+    Kernel("hopper-8bit", "sm90.eight_bit", _sm90, Feature.EIGHT_BIT, _SM90_EIGHT_BIT),
     Kernel("triton-8bit", "portable.forward", gpu.has_fp8, Feature.EIGHT_BIT, ALL),
     Kernel("hopper", "sm90.forward", _sm90, NONE, _SM90_FORWARD | Feature.SOFTCAP),
     Kernel("triton", "portable.forward", _anywhere, NONE, ALL & ~Feature.EIGHT_BIT),
@@ -75,6 +78,7 @@ BACKWARD = (
 def features_of(q: Tensor, v: Tensor, params: AttentionParams, streamed: Sequence[Tensor]) -> Feature:
     """Returns what a call asks for. `streamed` are the tensors that a kernel would read through TMA."""
     layout, widths = params.layout, {padded_head_dim(x.shape[3]) for x in (q, v)}
+    keeps_all = isinstance(layout, Blocks) and layout.keeps_all and not layout.fill_group
     present = {
         Feature.TOKENS: isinstance(layout, Tokens),
         Feature.EIGHT_BIT: params.eight_bit is not None,
@@ -88,6 +92,7 @@ def features_of(q: Tensor, v: Tensor, params: AttentionParams, streamed: Sequenc
         Feature.UNEQUAL_HEADS: len(widths) > 1,
         Feature.UNALIGNED: not all(map(fits_tma, streamed)),
         Feature.HUGE: q.shape[0] * q.shape[2] * query_slots(q, layout) >= 2**31,
+        Feature.DENSE_EIGHT_BIT: keeps_all and params.eight_bit is not None,
     }
     return Feature(sum(feature.value for feature, holds in present.items() if holds))
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
 from vidattn.backends.triton.eight_bit import Scales, interleave, load_scales, quantize_queries, value_centre
 from vidattn.backends.triton.memory import Rows, load_rows, store_rows
-from vidattn.backends.triton.sm90.pipeline import barrier
+from vidattn.backends.triton.sm90.pipeline import allocate_tiles, barrier, boxes_of, make_barriers
 from vidattn.backends.triton.sm90.softmax import scale_rows, thread_sums
 from vidattn.backends.triton.sm90.warpgroup import memory_layout
 from vidattn.backends.triton.softmax import SoftmaxParams, finalize, initial_max
@@ -31,6 +31,16 @@ from vidattn.core.precision import WEIGHT_BITS
 _WEIGHT_BITS = gl.constexpr(WEIGHT_BITS)
 
 
+class Stream(NamedTuple):
+    """The descriptors of k and v, their tiles in shared memory, and the barriers on which those arrive."""
+
+    k: Any
+    v: Any
+    key_tiles: Any
+    value_tiles: Any
+    full: Any
+
+
 class RunningSums(NamedTuple):
     acc: Any
     unit: Any  # `acc` counts in this scale: the larger of the latest values' two.
@@ -47,6 +57,29 @@ def _mma(columns: int) -> gl.NVMMADistributedLayout:
 def _memory(dim: int | None = None) -> Any:
     layout = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     return layout if dim is None else gl.SliceLayout(dim, layout)
+
+
+@gluon.jit
+def make_stream(k: gl.tensor, v: gl.tensor, stages: gl.constexpr, cfg: gl.constexpr) -> Stream:
+    key_tiles = allocate_tiles(k, stages, cfg.BLOCK_N, cfg.BLOCK_D)
+    return Stream(k, v, key_tiles, allocate_tiles(v, stages, cfg.BLOCK_DV, cfg.BLOCK_N), make_barriers(stages, 1))
+
+
+@gluon.jit
+def load_tiles(
+    stream: Stream, slot: gl.tensor, starts: gl.tuple, wanted: gl.tensor, work: WorkTile, cfg: gl.constexpr
+) -> None:
+    """Loads a tile of keys and one of values, each as one box or as two."""
+    parts: gl.constexpr = cfg.BLOCK_N // cfg.QUANT_BLOCK
+    head, full = work.key_head, stream.full.index(slot)
+    keys, values = boxes_of(stream.key_tiles, stream.k), boxes_of(stream.value_tiles, stream.v)
+    mbarrier.expect(full, parts * (stream.k.block_type.nbytes + stream.v.block_type.nbytes), pred=wanted)
+    for part in gl.static_range(parts):
+        box, row = slot * parts + part, starts[part] // cfg.QUANT_BLOCK * cfg.BLOCK_DV
+        tma.async_copy_global_to_shared(
+            stream.k, [work.batch, head, starts[part], 0], full, keys.index(box), pred=wanted
+        )
+        tma.async_copy_global_to_shared(stream.v, [work.batch, head, row, 0], full, values.index(box), pred=wanted)
 
 
 @gluon.jit
