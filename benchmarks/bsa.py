@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import vidattn
+from benchmarks.calls import PRESETS
 from benchmarks.timing import compare, label, random_inputs, run_parts, save, scratch_bytes, sdpa
 from vidattn.ops import cache
 
@@ -76,10 +77,14 @@ def speed() -> None:
 
 def memory() -> None:
     cases = [*(("bsa", shape) for shape in (*SHAPES, LONG)), *((name, LONGEST) for name in ("bsa", "tile", "radial"))]
+    cases += [("auto", shape) for shape in (*SHAPES[:2], LONGEST)]
     for name, (grid, heads, size) in cases:
         tensors = random_inputs(math.prod(grid), heads, size)
         cache.clear()  # The plan's constants count too.
-        ratio = scratch_bytes(partial(vidattn.build({"type": name}), grid=grid), tensors) / tensors[1].nbytes
+        ratio = (
+            scratch_bytes(partial(vidattn.build(PRESETS.get(name, {"type": name})), grid=grid), tensors)
+            / tensors[1].nbytes
+        )
         save("bsa", {f"{label(grid, heads, size)}: scratch memory of {name}": {"times k": ratio}})
         del tensors
 

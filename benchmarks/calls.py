@@ -1,4 +1,4 @@
-"""What a call costs the host: plain calls beside their CUDA graph's replay, in bf16 with 12 heads of 128.
+"""Forward calls of the presets and the variants, beside cuDNN and their own CUDA graph's replay, in bf16.
 
 python -m benchmarks.calls
 """
@@ -13,9 +13,13 @@ import torch
 
 import vidattn
 from benchmarks.timing import label, milliseconds, random_inputs, run_parts, save, sdpa
+from vidattn.config.rules import load
 
 GRIDS, HEADS, SIZE = [(5, 30, 52), (10, 30, 52), (21, 30, 52)], 12, 128
-VARIANTS = {
+PRESETS = {name: load(name).rules[0].attention for name in ("auto", "fast")}  # their sparse calls
+PRESETS["dense, 8bit"] = {"type": "dense", "precision": "8bit"}
+LARGE = ((21, 45, 80), 40, 128), ((13, 30, 45), 48, 64)  # Only the presets' calls are timed at these.
+VARIANTS = PRESETS | {
     "bsa": {"type": "bsa"},
     "bsa, 8bit": {"type": "bsa", "precision": "8bit"},
     "bsa, fill": {"type": "bsa", "fill": "centroids"},
@@ -32,7 +36,7 @@ ROUNDS, ROUND_MS = 3, 50
 def host_milliseconds(call: Callable[[], object]) -> float:
     """Returns how long a call takes to return when the GPU is idle."""
     times = []
-    for _ in range(21):
+    for _ in range(11):
         torch.cuda.synchronize()
         start = time.perf_counter()
         call()
@@ -49,16 +53,17 @@ def replay_of(call: Callable[[], object]) -> Callable[[], None]:
 
 
 def speed() -> None:
-    for grid in GRIDS:
-        tensors = random_inputs(math.prod(grid), HEADS, SIZE)
-        for name, config in VARIANTS.items():
+    for shape in (*((grid, HEADS, SIZE) for grid in GRIDS), *LARGE):
+        grid, heads, size = shape
+        tensors = random_inputs(math.prod(grid), heads, size)
+        for name, config in (PRESETS if shape in LARGE else VARIANTS).items():
             call = partial(vidattn.build(config), *tensors, grid=grid)
             # They take turns, as the card's clock follows its load.
             calls = partial(sdpa, *tensors), call, replay_of(call)
             rounds = [[milliseconds(each, ROUND_MS) for each in calls] for _ in range(ROUNDS)]
             dense, plain, replay = map(statistics.median, zip(*rounds, strict=True))
             row = {"cuDNN ms": dense, "ms": plain, "ratio": dense / plain, "replay ms": replay}
-            save("calls", {f"{label(grid, HEADS, SIZE)}: {name}": row | {"host ms": host_milliseconds(call)}})
+            save("calls", {f"{label(*shape)}: {name}": row | {"host ms": host_milliseconds(call)}})
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 python -m benchmarks.runs [MODEL ...]
 
-A run is ten steps of the transformer and its scheduler, so its share of dense first steps is that of fifty. It has no
-text encoder and no VAE. Each model runs eagerly, and then with its blocks compiled on both sides.
+A run is ten steps of the transformer and its scheduler, so its share of dense first steps is that of fifty. Wan 14B
+takes five, which keeps `auto`'s share and doubles that of `fast`. There is no text encoder and no VAE. Each model runs
+eagerly, and then with its blocks compiled on both sides. Wan 14B also runs `fast` with torchao's fp8 linear layers.
 """
 
 import time
@@ -18,7 +19,6 @@ from torch import Tensor, nn
 import vidattn
 from benchmarks.timing import Row, run_parts, save
 
-STEPS = 10
 PRESETS = "auto", "fast"
 
 Grid = tuple[int, int, int]
@@ -67,6 +67,8 @@ class Model(NamedTuple):
     build: Callable[..., nn.Module]
     inputs: Callable[[Any, Grid], Inputs]
     grids: dict[str, Grid]
+    steps: int = 10
+    fp8: bool = False
 
 
 WAN = diffusers.WanTransformer3DModel
@@ -75,7 +77,7 @@ MODELS = {
         "Wan 1.3B",
         partial(WAN, num_attention_heads=12, ffn_dim=8960, num_layers=30),
         wan_inputs,
-        {"480p, 81 frames": (21, 30, 52), "480p, 37 frames": (10, 30, 52), "480p, 17 frames": (5, 30, 52)},
+        {f"480p, {4 * n - 3} frames": (n, 30, 52) for n in (21, 10, 7, 5)} | {"480p, 1 frame": (1, 30, 52)},
     ),
     "wan-5b": Model(
         "Wan 5B",
@@ -83,7 +85,7 @@ MODELS = {
         wan_inputs,
         {"704p, 121 frames": (31, 22, 40)},
     ),
-    "wan-14b": Model("Wan 14B", WAN, wan_inputs, {"720p, 81 frames": (21, 45, 80)}),
+    "wan-14b": Model("Wan 14B", WAN, wan_inputs, {"720p, 81 frames": (21, 45, 80)}, steps=5, fp8=True),
     "hunyuan": Model(
         "HunyuanVideo 1.5, 6 of 54 blocks",
         partial(diffusers.HunyuanVideo15Transformer3DModel, num_layers=6),
@@ -137,17 +139,42 @@ def denoise(model: nn.Module, inputs: Inputs, steps: int, applied: bool, only: l
     return time.perf_counter() - start
 
 
-def compare(model: nn.Module, inputs: Inputs, steps: int = STEPS) -> Row:
-    """Times stock and each preset, after an untimed step of each kind, which compiles."""
-    denoise(model, inputs, steps, applied=False, only=[0])
-    row = {"stock s": denoise(model, inputs, steps, applied=False)}
-    for preset in PRESETS:
+def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None) -> float:
+    """Returns the seconds of a run, after an untimed step of each kind on two blocks, which compiles.
+
+    A run of under a second is the best of three.
+    """
+    if preset is not None:
         vidattn.apply(model, preset)
-        denoise(model, inputs, steps, applied=True, only=[0, steps - 1])
-        seconds = denoise(model, inputs, steps, applied=True)
-        row |= {f"{preset} s": seconds, f"{preset} ratio": row["stock s"] / seconds}
+    run = partial(denoise, model, inputs, steps, preset is not None)
+    name = "blocks" if isinstance(model, WAN) else "transformer_blocks"
+    blocks = getattr(model, name)
+    setattr(model, name, blocks[:2])
+    run(only=[0, steps - 1])
+    setattr(model, name, blocks)
+    seconds = run()
+    if seconds < 1:
+        seconds = min(seconds, run(), run())
     vidattn.remove(model)
+    return seconds
+
+
+def compare(model: nn.Module, inputs: Inputs, steps: int) -> Row:
+    row = {"steps": steps, "stock s": timed_run(model, inputs, steps)}
+    for preset in PRESETS:
+        seconds = timed_run(model, inputs, steps, preset)
+        row |= {f"{preset} s": seconds, f"{preset} ratio": row["stock s"] / seconds}
     return row
+
+
+def with_fp8(model: Any, inputs: Inputs, steps: int, stock: dict[str, float]) -> Row:
+    """Times `fast` on compiled blocks with fp8 linear layers, against the seconds of each stock run."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    quantize_(model.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+    torch.compiler.reset()
+    seconds = timed_run(model, inputs, steps, "fast")
+    return {"steps": steps, "fast s": seconds} | {f"ratio to {mode}": own / seconds for mode, own in stock.items()}
 
 
 def prepared(inputs: Inputs, device: str) -> Inputs:
@@ -161,13 +188,18 @@ def measure(spec: Model) -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model: Any = in_bf16(spec.build())
+    stock = {}
     for mode in ("eager", "compiled"):
         if mode == "compiled":
             compile_blocks(model)
         for size, grid in spec.grids.items():
             torch.compiler.reset()
             inputs = prepared(spec.inputs(model.config, grid), "cuda")
-            save("runs", {f"{spec.label}, {size}, {mode}": compare(model, inputs)})
+            row = compare(model, inputs, spec.steps)
+            save("runs", {f"{spec.label}, {size}, {mode}": row})
+            stock[mode] = row["stock s"]
+    if spec.fp8:
+        save("runs", {f"{spec.label}, {size}, compiled, fp8": with_fp8(model, inputs, spec.steps, stock)})
 
 
 def compile_blocks(model: Any) -> None:

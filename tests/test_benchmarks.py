@@ -107,7 +107,8 @@ def test_a_whole_run_takes_each_model_s_inputs_and_each_preset(name):
     model = runs.in_bf16(spec.build(**small))
     with vidattn.record() as calls:
         row = runs.compare(model, runs.prepared(spec.inputs(model.config, (2, 4, 4)), "cpu"), steps=2)
-    assert len(calls) == 4 * len(runs.PRESETS) and {"auto ratio", "fast ratio"} < row.keys()
+    # Each preset has two untimed steps, and one run or three.
+    assert len(calls) in (8, 12, 16) and {"auto ratio", "fast ratio"} < row.keys()
 
 
 def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):

@@ -8,6 +8,7 @@ import vidattn
 from tests import tiny_models
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, marking, recording, run, tags
 from tests.tiny_pipelines import PIPELINES, generate
+from vidattn.diffusers.sdpa import ReplaceSdpa
 
 
 def dense_below(tokens, attention):
@@ -25,6 +26,20 @@ def test_tokens_counts_the_call_s_queries_with_their_context(name):
         vidattn.apply(model, dense_below(limit, recording("a")))
         run(model, inputs)
         assert set(tags()) == expected
+
+
+@pytest.mark.parametrize("name", ["wan", "cogvideox"])
+def test_a_short_video_runs_as_stock_unless_it_is_recorded(name, monkeypatch):
+    """Intercepting SDPA costs the host time, which a short video would show."""
+    (model, inputs), intercepted, attend = tiny_models.MODELS[name](), [], ReplaceSdpa.attend
+    monkeypatch.setattr(ReplaceSdpa, "attend", lambda *args, **kwargs: intercepted.append(1) or attend(*args, **kwargs))
+    stock = run(model, inputs)
+    vidattn.apply(model)
+    vidattn.set_step(model, 5, 10)
+    assert torch.equal(run(model, inputs), stock) and not intercepted
+    with vidattn.record() as calls:
+        assert torch.equal(run(model, inputs), stock)
+    assert len(calls) == len(intercepted) > 0
 
 
 @pytest.mark.slow
