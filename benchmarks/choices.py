@@ -1,7 +1,6 @@
-"""The measurements behind three choices: the token order, one share for all heads, and a fresh order at each step.
+"""The measurements behind two choices: the token order, and a fresh order at each step.
 
 python -m benchmarks.choices order FILE          bsa's error under each order, on grids that do not divide
-python -m benchmarks.choices heads FILE OTHER    cluster with a share for each head, fitted on FILE
 python -m benchmarks.choices reuse               cluster with the order of an earlier step, on the demo model
 """
 
@@ -43,22 +42,6 @@ def order(path: Path) -> None:
         print(f"{name}: {torch.stack(values).mean():.3f}")
 
 
-def heads(*paths: Path) -> None:
-    """Fits a share to each head, in steps of 1/32 of its blocks. Each next 1/32 goes where it lowers the error most."""
-    tables = []
-    for path in paths:
-        tensors, grid = load(path)
-        error = head_errors(tensors)
-        layers = (vidattn.build({"type": "cluster", "sparsity": 1 - parts / 32}) for parts in range(1, 11))
-        tables.append(torch.stack([error(layer(*tensors, grid=grid)) for layer in layers], 1).cpu())
-    gains = torch.nn.functional.pad(-tables[0].diff(), (0, 1))
-    levels = torch.zeros(len(gains), 1, dtype=torch.long)
-    for _ in range(3 * len(gains)):
-        levels[gains.gather(1, levels).argmax()] += 1
-    for path, table in zip(paths, tables, strict=True):
-        print(f"{path.stem}: 1/8 for all {table[:, 3].mean():.3f}, fitted {table.gather(1, levels).mean():.3f}")
-
-
 def reuse() -> None:
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
     from demo_pipeline import DemoPipeline
@@ -88,7 +71,7 @@ def reuse() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"order": (order, 1), "heads": (heads, 2), "reuse": (reuse, 0)}
+    parts = {"order": (order, 1), "reuse": (reuse, 0)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("files", type=Path, nargs="*")

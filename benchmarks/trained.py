@@ -1,34 +1,33 @@
 """Whole calls of vsa, sla, nabla and the tools of `vidattn.blocks`, beside cuDNN, bsa and the publishers' code.
 
-    python -m benchmarks.trained [--grid 21x48x80] [--heads 12] [--head-size 128]
+python -m benchmarks.trained [wan] [kandinsky]
 
-Inputs are random and in bf16. Every row includes its choice of blocks, and vsa's its gate. On random inputs nabla's
-default keeps nine tiles in ten, so its rows take a threshold of 0.1. The publishers' rows need fastvideo-kernel
-installed, and TurboDiffusion's folder `turbodiffusion` on the path. Kandinsky's needs whole tiles of 8x8.
+Inputs are random and in bf16, and the sparsity is 0.9. Every row includes its choice of blocks, and vsa's its gate. On
+random inputs nabla's default keeps nine tiles in ten, so its rows take a threshold of 0.1. The publishers' rows need
+fastvideo-kernel installed, and TurboDiffusion's folder `turbodiffusion` on the path.
 """
 
-import argparse
 import importlib.util
 import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import vidattn
 from benchmarks import timing
 from vidattn import Grid, blocks
-from vidattn.cli.flags import grid_sizes
 
 Call = Callable[[Tensor, Tensor, Tensor], Tensor]
-NABLA_THRESHOLD = 0.1
+SPARSITY, NABLA_THRESHOLD = 0.9, 0.1
 
 
 def bsa_from_tools(q: Tensor, k: Tensor, v: Tensor, grid: Grid) -> Tensor:
     queries, keys = blocks.orders(q, k, grid=grid)
-    keep = blocks.top_k(blocks.means(q, queries) @ blocks.means(k, keys).mT, queries, keys, sparsity=0.875)
+    keep = blocks.top_k(blocks.means(q, queries) @ blocks.means(k, keys).mT, queries, keys, sparsity=SPARSITY)
     return blocks.attention(q, k, v, keep, queries, keys)
 
 
@@ -37,15 +36,14 @@ def own_calls(grid: Grid, q: Tensor) -> dict[str, Call]:
     configs = {
         "vsa": {"dim": heads * size, "heads": heads, "head_dim": size},
         "sla": {"head_dim": size},
-        "nabla": {"cdf_threshold": NABLA_THRESHOLD},
     }
     calls: dict[str, Call] = {
-        "bsa": partial(vidattn.build({"type": "bsa"}), grid=grid),
+        "bsa": partial(vidattn.build({"type": "bsa", "sparsity": SPARSITY}), grid=grid),
         "bsa from the tools": partial(bsa_from_tools, grid=grid),
     }
     for name, keys in configs.items():
         extra = {"hidden_states": q.flatten(2)} if name == "vsa" else {}
-        calls[name] = partial(vidattn.build({"type": name, **keys}).to(q), grid=grid, **extra)
+        calls[name] = partial(vidattn.build({"type": name, "sparsity": SPARSITY, **keys}).to(q), grid=grid, **extra)
     return calls
 
 
@@ -63,7 +61,7 @@ def fastvideo(grid: Grid, gate: nn.Module, hidden_states: Tensor) -> Call:
 
     tokens = tile_tokens(grid, (4, 4, 4), hidden_states.device)
     sizes, slots = (tokens >= 0).sum(1), tokens.flatten().argsort()[-grid.tokens :]
-    count = math.ceil((1 - 0.8) * len(tokens))
+    count = math.ceil((1 - SPARSITY) * len(tokens))
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         tensors = (x.transpose(1, 2) for x in (q, k, v, gate(hidden_states).view_as(q)))
@@ -94,24 +92,27 @@ def publishers_calls(grid: Grid, q: Tensor) -> dict[str, Call]:
     if importlib.util.find_spec("fastvideo_kernel"):
         calls["FastVideo's vsa"] = fastvideo(grid, nn.Linear(dim, dim).to(q), q.flatten(2))
     if importlib.util.find_spec("SLA"):
-        layer = importlib.import_module("SLA").SparseLinearAttention(q.shape[3], 0.1, BLKQ=128, BLKK=64)
+        layer = importlib.import_module("SLA").SparseLinearAttention(q.shape[3], 1 - SPARSITY, BLKQ=128, BLKK=64)
         calls["TurboDiffusion's sla"] = layer.to(q.device)
-    if grid.height % 8 == 0 and grid.width % 8 == 0:
-        calls["Kandinsky's nabla"] = kandinsky(grid, q.device)
     return calls
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--grid", type=grid_sizes, default=Grid(21, 48, 80))
-    parser.add_argument("--heads", type=int, default=12)
-    parser.add_argument("--head-size", type=int, default=128)
-    args = parser.parse_args()
-    timing.require_gpu(parser, "this benchmark")
-    tensors = timing.random_inputs(args.grid.tokens, args.heads, args.head_size)
-    calls = {"cuDNN": timing.sdpa} | own_calls(args.grid, tensors[0]) | publishers_calls(args.grid, tensors[0])
-    timing.compare("trained", timing.label(args.grid[:3], args.heads, args.head_size), calls, tensors)
+def at_wan_size() -> None:
+    grid, heads, size = Grid(21, 45, 80), 40, 128
+    tensors = timing.random_inputs(grid.tokens, heads, size)
+    calls = {"cuDNN": timing.sdpa} | own_calls(grid, tensors[0]) | publishers_calls(grid, tensors[0])
+    timing.compare("trained", timing.label(grid[:3], heads, size), calls, tensors)
+
+
+def at_kandinsky_size() -> None:
+    """Times ten seconds of 512x768 video with the heads of Kandinsky 5 Lite."""
+    torch._functorch.config.donated_buffer = False  # Timing one backward pass many times needs its saved tensors kept.
+    grid, heads, size = Grid(61, 32, 48), 28, 64
+    tensors = timing.random_inputs(grid.tokens, heads, size)
+    ours = partial(vidattn.build({"type": "nabla", "cdf_threshold": NABLA_THRESHOLD}), grid=grid)
+    calls = {"cuDNN": timing.sdpa, "nabla": ours, "Kandinsky's nabla": kandinsky(grid, tensors[0].device)}
+    timing.compare("trained", timing.label(grid[:3], heads, size), calls, tensors)
 
 
 if __name__ == "__main__":
-    main()
+    timing.run_parts(__doc__, {"wan": at_wan_size, "kandinsky": at_kandinsky_size})

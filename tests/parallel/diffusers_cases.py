@@ -94,6 +94,12 @@ def add(label, sizes, name, method, *arguments, **options):
     CASES[f"diffusers-{name}-{method}-{label}"] = functools.partial(compare, name, method, *arguments, **options), sizes
 
 
+def sparse_call_of(preset):
+    """A preset's top-level variant, with its dense one in the first layer."""
+    rules = load(preset).rules
+    return {"attention": rules[0].attention, "overrides": [{"layers": [0], "attention": rules[1].attention}]}
+
+
 def two_blocks(model):
     """Helios's plan names the 40 blocks of the released model."""
     return {name: part for name, part in model._cp_plan.items() if name.split(".")[1] in "*01"}
@@ -105,6 +111,8 @@ for method in ("ulysses", "ring"):
     add("checkpointed", (2,), "wan", method, BSA, checkpointing=True)
     add("text-split-apart", (3,), "pan2", method, BSA, UNEVEN, anything=True)
     add("text-mask", (2,), "ltx", method, BSA, apply_first=method == "ring")
+    for preset in ("auto", "fast", "ltx"):
+        add(f"preset-{preset}", (2,), "wan", method, sparse_call_of(preset), (4, 6, 8))
     add("history", (2,), "helios", method, BSA, train=False, plan=two_blocks, anything=True)
 add("bsa", (4,), "wan", "both", BSA, checkpointing=True)
 # The rule goes by the queries of all ranks: the video's 192, and PAN2's text.
