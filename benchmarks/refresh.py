@@ -23,6 +23,7 @@ COMMANDS = {
     "calls": ["calls"],
     "lengths": ["lengths time", "lengths plot docs/images/lengths.png"],
     "quality": ["quality time", "quality plot docs/images/quality.png"],
+    "older_gpus": ["older_gpus"],
     "zoo": ["zoo"],
     "wan": ["wan", "wan --compile"],
     "runs": ["runs"],

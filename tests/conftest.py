@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import os
@@ -7,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests import interpreter
 from vidattn.core.settings import override
 from vidattn.ops import cache
 
@@ -73,7 +75,23 @@ def on_kernels(portable=True):
     """Within the block, tensors run on the Triton kernels: with `portable`, on those of a consumer GPU."""
     if not GPU:
         _hasten_interpreter()
+        interpreter.mend()
     return override(backend="triton", architecture="sm89" if portable or not GPU else None)
+
+
+@contextlib.contextmanager
+def older_gpu(architecture):
+    """Within the block, tensors run on the builds for Ampere or Ada: through their PTX, or with no GPU interpreted."""
+    from benchmarks.older_gpus import built_for
+
+    if GPU and (torch.version.hip or torch.cuda.get_device_capability() < divmod(int(architecture[2:]), 10)):
+        pytest.skip(f"this GPU cannot run PTX for {architecture}")
+    with (
+        on_kernels(),
+        override(architecture=architecture),
+        built_for(architecture) if GPU else contextlib.nullcontext(),
+    ):
+        yield
 
 
 class OnlyViews(TorchDispatchMode):

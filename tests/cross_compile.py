@@ -34,7 +34,6 @@ LIMITS = {
     "sm_120": 101_376,
     "gfx942": 65_536,
 }
-WITHOUT_FP8 = ("sm_80", "sm_86", "gfx942")
 
 
 class AbsentGPU:
@@ -176,7 +175,7 @@ def main():
     too_large = []
     for target in args.targets:
         for case in args.cases:
-            if case.startswith("8bit") and target in WITHOUT_FP8:
+            if case.startswith("8bit") and target.startswith("gfx"):
                 continue
             for kernel in builds(target, case):
                 line = {"target": target, "case": case, "kernel": kernel.name, "shared": kernel.metadata.shared}

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import vidattn
-from benchmarks import peers, quality, refresh, runs, timing
+from benchmarks import older_gpus, peers, quality, refresh, runs, timing
 from benchmarks.capture import capture
 from tests import oracle, tiny_models, tiny_pipelines
 from vidattn.variants import registry
@@ -88,7 +88,10 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize(
     "command",
-    ["bsa", "calls", "refresh", "runs", "zoo", "wan", "tune wan", "quality time", "lengths time", "peers time"],
+    [
+        *("bsa", "calls", "older_gpus", "refresh", "runs", "zoo", "wan", "tune wan"),
+        *("quality time", "lengths time", "peers time"),
+    ],
 )
 def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
     module, *arguments = command.split()
@@ -124,3 +127,8 @@ def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):
     with pytest.raises(SystemExit, match="with flash-attn-4 failed"):
         peers.main()
     assert started == [["flash-attn-4"], ["flash-attn-4", "--alone"], ["fastvideo-kernel"]]
+
+
+def test_the_stand_in_swaps_only_fp8_products():
+    fp8, bf16 = "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "mma.sync.aligned.m16n8k16.row.col.f32.bf16"
+    assert older_gpus.with_int8_for_fp8(f"{fp8} {bf16}") == f"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {bf16}"

@@ -1,4 +1,4 @@
-"""precision: 8bit. Triton's interpreter has no right cast to fp8, so the kernels' results are checked on a GPU."""
+"""precision: 8bit, on every back end. With no GPU, test_older_gpus.py interprets a sample of the kernels' cases."""
 
 from functools import partial
 
@@ -9,11 +9,21 @@ from hypothesis import strategies as st
 
 import vidattn
 from tests import oracle
+from tests.conftest import older_gpu, on_kernels
 from tests.oracle import bsa_allowed, chunk_labels, inputs
 from vidattn import Grid
+from vidattn.core.settings import current, override
 
-BACK_ENDS = ["eager", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "native"))]
-pytestmark = pytest.mark.parametrize("device", BACK_ENDS, indirect=True)
+
+@pytest.fixture(params=["eager", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm80", "sm89", "native"))])
+def device(request, poison):
+    """Each back end in turn: PyTorch, the builds without and with fp8 of older GPUs, and this GPU's own."""
+    if request.param == "eager":
+        yield torch.device("cpu")
+        return
+    with on_kernels(portable=False) if request.param == "native" else older_gpu(request.param):
+        yield torch.device("cuda")
+
 
 # fp8 keeps 3 bits after the point, so a weight and a value are each off by 2.7% on average, and int8 logits by 1%.
 # On random values these errors do not cancel: they add up to 4%.
@@ -118,6 +128,20 @@ def test_masked_nan_and_rows_with_no_key(device):
 def test_cluster(device):
     tensors = inputs(device, 2500, heads=1, size=128, dtype=torch.bfloat16)
     assert 0 < error(eight_bit(type="cluster")(*tensors), vidattn.build({"type": "cluster"})(*tensors)) < BOUND
+
+
+def test_the_kernels_round_as_their_twin(device):
+    """Only the weights round apart, as a kernel's are relative to the maximum so far. Here the first key has it."""
+    if device.type == "cpu" or current().architecture == "sm80":
+        pytest.skip("needs a kernel with P.V in fp8")
+    q, k, v = inputs(device, 256, heads=1, size=128)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, 0] = 0
+    k[:, 0, :, 0] = 8
+    found = eight_bit(type="dense")(q, k, v)
+    with override(backend="eager"):
+        twin = eight_bit(type="dense")(q, k, v)
+    assert error(found, twin) < error(twin, oracle.attention(q.double(), k.double(), v.double())) / 5
 
 
 def test_refusals(device):

@@ -53,6 +53,8 @@ def test_on_hopper_and_elsewhere(call, expected):
     [
         ("sm90", 36, "hopper-8bit"),
         ("sm90", 256, "triton-8bit"),
+        ("sm80", 128, "triton-8bit"),
+        ("sm86", 64, "triton-8bit"),
         ("sm89", 64, "triton-8bit"),
         ("sm120", 64, "triton-8bit"),
     ],
@@ -61,7 +63,6 @@ def test_eight_bits(architecture, size, name):
     assert kernels(architecture, blocks(64), (size, size), eight_bit=SOME).split()[0] == name
 
 
-@pytest.mark.parametrize("architecture", ["sm80", "sm86", "gfx942"])
-def test_eight_bits_are_refused_without_fp8(architecture):
-    with pytest.raises(ValueError, match=f"precision 8bit needs an NVIDIA GPU with fp8.*{architecture}"):
-        kernels(architecture, blocks(64), eight_bit=SOME)
+def test_eight_bits_are_refused_on_amd():
+    with pytest.raises(ValueError, match="precision 8bit needs an NVIDIA GPU, got gfx942"):
+        kernels("gfx942", blocks(64), eight_bit=SOME)

@@ -180,8 +180,6 @@ def test_nablas_window_stretches_to_larger_pictures():
 
 @each_name
 def test_eight_bits(name):
-    if ANYWHERE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs fp8")
     grid = Grid(5, 9, 10, start=3)
     function, reference, tensors = case(name, LARGE[name], ANYWHERE, (grid, grid), (460,), precision="8bit", size=64)
     exact = reference(*(x.double() for x in tensors))

@@ -19,7 +19,7 @@ MAX_QUANT_BLOCK = 128  # The slots of a key block share a scale, up to so many.
 
 
 class EightBit(NamedTuple):
-    """Q.K in int8 and P.V in fp8.
+    """Q.K in int8 and P.V in fp8, or in bf16 on a GPU without fp8.
 
     k and v then come unpermuted: the pass that quantizes them reads them through `order`, and appends any centroids.
     """
@@ -63,7 +63,10 @@ def runs_in_eight_bits(precision: Precision, q: Tensor, k: Tensor, v: Tensor) ->
 
 
 def gains_from_eight_bits(q: Tensor, v: Tensor) -> bool:
-    """Tells whether Hopper's 8-bit kernel takes these inputs. No other is known to be faster than 16 bits."""
+    """Tells whether 8 bits are known to be faster than 16 for these inputs: on Hopper, Ampere and Ada."""
     if not q.is_cuda or torch.version.hip or q.dtype == torch.float32:
         return False
-    return 32 < q.shape[3] <= 128 and 32 < v.shape[3] <= 128 and torch.cuda.get_device_capability(q.device) == (9, 0)
+    capability = torch.cuda.get_device_capability(q.device)
+    if capability[0] == 8:  # Other sizes are padded to a power of two, which can cost more than 8 bits gain.
+        return q.shape[3] in (64, 128) and v.shape[3] == q.shape[3]
+    return capability == (9, 0) and 32 < q.shape[3] <= 128 and 32 < v.shape[3] <= 128

@@ -1,4 +1,4 @@
-"""Q.K in int8 and P.V in fp8, as in SageAttention2 (Zhang et al., 2024).
+"""Q.K in int8 and P.V in fp8, as in SageAttention2 (Zhang et al., 2024). On a GPU without fp8, P.V is in bf16.
 
 Keys and values are centred, which softmax allows, and scaled for each block of slots. Each query has its own scale.
 Each channel is first balanced between q and k, so that a few large ones do not set the scales.
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
+from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, broadcast_strides, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
@@ -25,7 +26,7 @@ _INT8, _FP8, _FLOOR = map(tl.constexpr, (precision.INT8_MAX, precision.FP8_MAX, 
 
 class Scales(NamedTuple):
     blocks: Any  # fp32 [B, Hk, blocks, 2]: for keys and for values
-    value_centres: Any  # fp32 [B, Hk, Dv]
+    value_centres: Any  # fp32 [B, Hk, Dv], or None if the values are not centred
     balance: Any  # fp32 [B, Hk, D]
 
 
@@ -59,12 +60,12 @@ def load_scales(scales: Scales, work: WorkTile, first: tl.tensor, cfg: tl.conste
 
 
 @triton.jit
-def load_values(v: Rows, batch: tl.tensor, head: tl.tensor, first: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    rows = (first // cfg.QUANT_BLOCK * cfg.BLOCK_DV + tl.arange(0, cfg.BLOCK_DV)).to(tl.int64)
-    columns = first % cfg.QUANT_BLOCK // cfg.BLOCK_N * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
-    return tl.load(
-        v.data + batch.to(tl.int64) * v.batch + head.to(tl.int64) * v.head + rows * v.token + columns[:, None]
-    )
+def load_values(v: Rows, work: WorkTile, first: tl.tensor, dims: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Loads these columns of the fp8 values of the tile that starts at row `first`."""
+    head = v.data + work.batch.to(tl.int64) * v.batch + work.key_head.to(tl.int64) * v.head
+    block = head + (first // cfg.QUANT_BLOCK).to(tl.int64) * (cfg.BLOCK_DV * cfg.QUANT_BLOCK)
+    tile = block + first % cfg.QUANT_BLOCK // cfg.BLOCK_N * cfg.BLOCK_N
+    return tl.load(tile + (dims * cfg.QUANT_BLOCK + tl.arange(0, cfg.BLOCK_N)[:, None]))
 
 
 @triton.jit
@@ -73,7 +74,7 @@ def value_centre(scales: Scales, work: WorkTile, dims: tl.tensor, cfg: tl.conste
 
 
 class _Side(NamedTuple):
-    """The keys or the values. `centroids` and `balance` may be None."""
+    """The keys or the values. Each field may be None."""
 
     centres: Any
     centroids: Any
@@ -105,7 +106,8 @@ def _centred(
         if tl.max(groups) >= 0:
             places = side.centroids + (row * layout.groups + groups)[:, None] * size + dims
             tile = tl.load(places, live[:, None] & (dims < size), other=0.0).to(tl.float32)
-    tile = tl.where(live[:, None], tile - tl.load(side.centres + row * size + dims, dims < size, other=0.0), 0.0)
+    if side.centres is not None:
+        tile = tl.where(live[:, None], tile - tl.load(side.centres + row * size + dims, dims < size, other=0.0), 0.0)
     if side.balance is not None:
         tile *= 1.0 / tl.load(side.balance + row * size + dims, dims < size, other=1.0)
     scale = tl.maximum(tl.max(tl.abs(tile)) / limit, _FLOOR)
@@ -142,8 +144,13 @@ def _quantize_kernel(
         keys + (index * cfg.QUANT_BLOCK + within)[:, None] * cfg.BLOCK_D + tl.arange(0, cfg.BLOCK_D), _to_int8(key)
     )
     value, value_scale = _centred(v, value_side, layout, where, cfg.HEAD_DIM_V, cfg.BLOCK_DV, _FP8)
-    places = values + (index * cfg.BLOCK_DV + tl.arange(0, cfg.BLOCK_DV))[:, None] * cfg.QUANT_BLOCK + within
-    tl.store(places, interleave(value.T).to(tl.float8e4nv))
+    dims = tl.arange(0, cfg.BLOCK_DV)
+    if values.dtype.element_ty == tl.bfloat16:
+        places = values + (index * cfg.QUANT_BLOCK + within)[:, None] * cfg.BLOCK_DV + dims
+        tl.store(places, (value * value_scale).to(tl.bfloat16))
+    else:
+        places = values + (index * cfg.BLOCK_DV + dims)[:, None] * cfg.QUANT_BLOCK + within
+        tl.store(places, interleave(value.T).to(tl.float8e4nv))
     tl.store(scales + 2 * index, key_scale)
     tl.store(scales + 2 * index + 1, value_scale)
 
@@ -151,7 +158,7 @@ def _quantize_kernel(
 def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightBit) -> tuple[Tensor, Tensor, Scales]:
     """Returns k as int8 [B, rows, Hk, BLOCK_D], v as fp8 [B, blocks * BLOCK_DV, Hk, block], and their scales.
 
-    Each block of v is transposed and interleaved.
+    Each block of v is transposed and interleaved. On a GPU without fp8, v is bf16 [B, rows, Hk, BLOCK_DV], not scaled.
     """
     (batch, _, heads, head_size), (valid, _, sizes) = k.shape, layout.occupancy
     block = min(layout.key_block, precision.MAX_QUANT_BLOCK)
@@ -161,8 +168,14 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightB
         padded_head_dim(v.shape[3]),
     )
     keys = plan.empty((batch, heads, layout.key_length, width), torch.int8)
-    values = plan.empty((batch, heads, blocks * value_width, block), torch.float8_e4m3fn)
-    scales = Scales(plan.empty((batch, heads, blocks, 2), torch.float32), eight_bit.value_centre, eight_bit.balance)
+    centre: Tensor | None = eight_bit.value_centre
+    if gpu.has_fp8(gpu.architecture()):
+        values = plan.empty((batch, heads, blocks * value_width, block), torch.float8_e4m3fn)
+    else:
+        values = plan.empty((batch, heads, layout.key_length, value_width), torch.bfloat16)
+        if v.dtype == torch.bfloat16:  # Less a centre, they would round again, and all with the same error.
+            centre = None
+    scales = Scales(plan.empty((batch, heads, blocks, 2), torch.float32), centre, eight_bit.balance)
     order_batch, order_head, _ = broadcast_strides(eight_bit.order)
     tables = eight_bit.order, valid, sizes if layout.fill_group else None
     launch(
@@ -172,7 +185,7 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightB
         rows_of(k),
         _Side(eight_bit.key_centre, eight_bit.key_centroids, eight_bit.balance),
         rows_of(v),
-        _Side(eight_bit.value_centre, eight_bit.value_centroids, None),
+        _Side(centre, eight_bit.value_centroids, None),
         _Layout(*tables, order_batch, order_head, heads, blocks, valid.shape[2], sizes.shape[2]),
         keys,
         values,

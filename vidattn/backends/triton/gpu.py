@@ -25,6 +25,11 @@ def is_amd(architecture: str) -> bool:
     return architecture.startswith("gfx")
 
 
+def uses_mma_sync(architecture: str) -> bool:
+    """Tells whether each warp multiplies on its own, from registers: on Ampere, Ada and consumer Blackwell."""
+    return architecture.startswith(("sm8", "sm12"))
+
+
 def has_fp8(architecture: str) -> bool:
     return not is_amd(architecture) and int(architecture.removeprefix("sm")) >= 89
 

@@ -52,6 +52,10 @@ def _anywhere(architecture: str) -> bool:
     return True
 
 
+def _nvidia(architecture: str) -> bool:
+    return not gpu.is_amd(architecture)
+
+
 def _sm90(architecture: str) -> bool:
     return architecture == "sm90"
 
@@ -64,7 +68,7 @@ FORWARD = (
     Kernel("per-token", "tokens.forward", _anywhere, Feature.TOKENS, ALL),
     Kernel("hopper-8bit", "sm90.eight_bit_dense", _sm90, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_EIGHT_BIT),
     Kernel("hopper-8bit", "sm90.eight_bit", _sm90, Feature.EIGHT_BIT, _SM90_EIGHT_BIT),
-    Kernel("triton-8bit", "portable.forward", gpu.has_fp8, Feature.EIGHT_BIT, ALL),
+    Kernel("triton-8bit", "portable.forward", _nvidia, Feature.EIGHT_BIT, ALL),
     Kernel("hopper", "sm90.forward", _sm90, NONE, _SM90_FORWARD | Feature.SOFTCAP),
     Kernel("triton", "portable.forward", _anywhere, NONE, ALL & ~Feature.EIGHT_BIT),
 )
@@ -104,10 +108,7 @@ def choose(table: Sequence[Kernel], features: Feature) -> Kernel:
         if kernel.runs_on(architecture) and kernel.needs in features and features in kernel.needs | kernel.allows:
             return kernel
     # The last row takes all else.
-    raise ValueError(
-        f"precision 8bit needs an NVIDIA GPU with fp8, of compute capability 8.9 or more, got {architecture}. "
-        "Leave precision out."
-    )
+    raise ValueError(f"precision 8bit needs an NVIDIA GPU, got {architecture}. Leave precision out.")
 
 
 def _module(kernel: Kernel) -> Any:

@@ -12,11 +12,13 @@ class Tiles(NamedTuple):
     block_n: int  # keys
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None  # the registers for a thread
 
     @property
     def options(self) -> dict[str, int]:
         """Returns the keywords for a launch."""
-        return {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        return options if self.maxnreg is None else options | {"maxnreg": self.maxnreg}
 
 
 _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
@@ -75,3 +77,22 @@ def tiles_for(kind: Pass, head_size: int, item_size: int, sparse: bool = False) 
         # A product in fp32 takes three in tf32, on split copies of its operands.
         row_bytes = min(max(512, 2 * row_bytes), 1024)
     return _TILES[table][kind][max(0, row_bytes.bit_length() - 8)]
+
+
+def forward_tiles(head_size: int, key_bytes: int, value_bytes: int, query_block: int | None) -> Tiles:
+    """Returns the forward's tiles, for elements of k and v of so many bytes.
+
+    `query_block` is given for contiguous blocks on a GPU that `uses_mma_sync`. Those tiles were timed through their PTX
+    on Hopper, and leave room for two programs on an SM.
+    """
+    if query_block is None or head_size > 128 or key_bytes > 2:
+        if key_bytes == 1:
+            return Tiles(128 if head_size <= 128 else 64, 64, 4, 2)
+        return tiles_for("forward", head_size, key_bytes)
+    if head_size <= 64:
+        return Tiles(128, 64, 4, 3, 255)
+    if value_bytes == 1:
+        return Tiles(64, 64, 4, 3)
+    if query_block <= 64:
+        return Tiles(64, 64, 4, 2)
+    return Tiles(128, 32, 4, 3 if key_bytes == 1 or tile_table() == "sm80" else 2, 255)  # 64 keys spill registers.

@@ -1,45 +1,86 @@
-"""The portable forward kernel: dense, causal, windowed, packed and block-sparse attention."""
+"""The portable forward kernel: dense, causal, windowed, packed and block-sparse attention.
+
+Where the weights have fp32's range, a block-sparse loop can keep the row maximum of its first steps, so that the others
+take no maximum and rescale nothing. The rare row whose later weights grow too large is computed again the usual way.
+"""
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
+from vidattn.backends.triton import gpu
 from vidattn.backends.triton.arguments import can_use_tma, tile_arguments, zero_unowned_rows
-from vidattn.backends.triton.eight_bit import (
-    Scales,
-    interleave,
-    load_scales,
-    load_values,
-    quantize,
-    quantize_queries,
-    value_centre,
-)
-from vidattn.backends.triton.launch import launch
-from vidattn.backends.triton.memory import Rows, load_rows, load_tile, rows_of, store_rows, streamed
-from vidattn.backends.triton.softmax import (
-    SoftmaxParams,
-    dropout_keeps,
-    finalize,
-    initial_max,
-    online_softmax_step,
-    soft_cap,
-)
-from vidattn.backends.triton.tiles import Tiles, tiles_for
-from vidattn.backends.triton.traversal import (
-    Sizes,
-    Tables,
-    head_row,
-    inner_loop,
-    mask_partial_tile,
-    program_tile,
-    query_tokens,
-    step_start,
-)
+from vidattn.backends.triton.eight_bit import Scales, quantize, quantize_queries, value_centre
+from vidattn.backends.triton.launch import kernel_config, launch
+from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows, streamed
+from vidattn.backends.triton.portable.forward_step import Queries, Running, run_steps
+from vidattn.backends.triton.softmax import SoftmaxParams, finalize, initial_max
+from vidattn.backends.triton.tiles import forward_tiles, padded_head_dim
+from vidattn.backends.triton.traversal import InnerLoop, Sizes, Tables, head_row, inner_loop, program_tile, query_tokens
 from vidattn.core.layouts import Band, Blocks
 from vidattn.core.params import AttentionParams, Output
+
+_MAX_ROW_SUM = tl.constexpr(2.0**90)  # It leaves 2^38 of fp32's range for the values.
+
+
+@triton.jit
+def _attend(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    out: Rows,
+    lse: tl.tensor,
+    scales: Scales,
+    sizes: Sizes,
+    tables: Tables,
+    softmax: SoftmaxParams,
+    again: tl.tensor,
+    mode: tl.constexpr,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """Computes and stores the program's rows. Returns those that it left out, as their fixed maximum was too low.
+
+    Given such rows as `again`, it stores only those, and updates the maximum in every step.
+    """
+    work = program_tile(sizes, tables, cfg)
+    rows = work.first + tl.arange(0, cfg.BLOCK_M)
+    tokens, live = query_tokens(work, rows, tables, cfg)
+    query = load_rows(q, work.batch, work.head, tokens, live, tl.arange(0, cfg.BLOCK_D), cfg.HEAD_DIM)
+    query_scales, seeds = 1.0, 0
+    if cfg.QUANT_BLOCK:
+        query, query_scales = quantize_queries(query, scales, work, tl.arange(0, cfg.BLOCK_D), cfg)
+    if cfg.DROPOUT:
+        seeds = tl.load(tables.dropout_seeds + head_row(work, work.head, sizes) * sizes.queries + tokens, live, other=0)
+
+    loop = inner_loop(work, work.head, sizes, tables, cfg)
+    if mode.FIXED_MAX:  # The first full tile gives each row a maximum, where the partial ones may not.
+        online_steps = tl.minimum(loop.masked_steps + 1, loop.steps) if again is None else loop.steps
+        loop = InnerLoop(online_steps, loop.steps, loop.origin, loop.end)
+    zeros = tl.zeros([cfg.BLOCK_M], tl.float32)
+    width: tl.constexpr = cfg.BLOCK_DV // mode.PARTS
+    running = Running((tl.zeros([cfg.BLOCK_M, width], tl.float32),) * mode.PARTS, initial_max(zeros, cfg), zeros, 1.0)
+    queries = Queries(query, rows, query_scales, seeds)
+    running = run_steps(running, queries, k, v, scales, work, loop, sizes, tables, softmax, True, mode, cfg)
+    if again is None:
+        running = run_steps(running, queries, k, v, scales, work, loop, sizes, tables, softmax, False, mode, cfg)
+
+    tokens, live = query_tokens(work, rows, tables, cfg)
+    too_large = live & (running.row_sum > _MAX_ROW_SUM)
+    if mode.FIXED_MAX:
+        live &= ~too_large if again is None else again
+    inverse, row_lse = finalize(running.row_max, running.row_sum, softmax)
+    for part in tl.static_range(mode.PARTS):
+        dims = tl.arange(part * width, (part + 1) * width)
+        acc = running.accs[part] * (inverse * (softmax.dropout_scale * running.unit))[:, None]
+        if cfg.QUANT_BLOCK and scales.value_centres is not None:
+            acc += tl.where((running.row_sum > 0.0)[:, None], value_centre(scales, work, dims, cfg), 0.0)
+        store_rows(out, work.batch, work.head, tokens, live, dims, cfg.HEAD_DIM_V, acc)
+    tl.store(lse + head_row(work, work.head, sizes) * sizes.queries + tokens, row_lse, live)
+    return too_large
 
 
 @triton.jit
@@ -50,58 +91,21 @@ def _forward_kernel(
     out: Rows,
     lse: tl.tensor,
     scales: Scales,
+    mode: tl.constexpr,
     sizes: Sizes,
     tables: Tables,
     softmax: SoftmaxParams,
     cfg: tl.constexpr,
 ) -> None:
-    work = program_tile(sizes, tables, cfg)
-    key_end = work.key_start + work.keys
-    rows = work.first + tl.arange(0, cfg.BLOCK_M)
-    tokens, live = query_tokens(work, rows, tables, cfg)
-    query_rows = head_row(work, work.head, sizes) * sizes.queries + tokens
-    query = load_rows(q, work.batch, work.head, tokens, live, tl.arange(0, cfg.BLOCK_D), cfg.HEAD_DIM)
-    if cfg.QUANT_BLOCK:
-        query, query_scale = quantize_queries(query, scales, work, tl.arange(0, cfg.BLOCK_D), cfg)
-    if cfg.DROPOUT:
-        seeds = tl.load(tables.dropout_seeds + query_rows, live, other=0)
+    left_out = _attend(q, k, v, out, lse, scales, sizes, tables, softmax, None, mode, cfg)
+    if mode.FIXED_MAX:  # noqa: SIM102  It is known at compile time.
+        if tl.max(left_out.to(tl.int32)) > 0:
+            _attend(q, k, v, out, lse, scales, sizes, tables, softmax, left_out, mode, cfg)
 
-    row_sum = tl.zeros([cfg.BLOCK_M], tl.float32)
-    row_max = initial_max(row_sum, cfg)
-    acc = tl.zeros([cfg.BLOCK_M, cfg.BLOCK_DV], tl.float32)
-    loop = inner_loop(work, work.head, sizes, tables, cfg)
-    for masked in tl.static_range(1, -1, -1):
-        for step in range(0 if masked else loop.masked_steps, loop.masked_steps if masked else loop.steps):
-            first = step_start(loop, step, cfg)
-            columns, start = first + tl.arange(0, cfg.BLOCK_N), work.key_start + first
-            key = load_tile(k, work.batch, work.key_head, start, key_end, cfg.HEAD_DIM, cfg.BLOCK_D, masked, cfg)
-            if cfg.QUANT_BLOCK:
-                key_scale, value_scale = load_scales(scales, work, first, cfg)
-                scores = tl.dot(query, key.T, out_dtype=tl.int32).to(tl.float32) * (query_scale * key_scale)[:, None]
-            else:
-                scores = soft_cap(tl.dot(query, key.T, input_precision=cfg.INPUT_PRECISION), softmax, cfg)
-            if masked:
-                scores = mask_partial_tile(scores, work, rows, columns, sizes, tables, softmax, cfg)
-            weights, rescale, row_max, row_sum = online_softmax_step(scores, row_max, row_sum, softmax, cfg)
-            if cfg.DROPOUT:
-                weights = tl.where(dropout_keeps(seeds[:, None], columns[None, :], softmax), weights, 0.0)
-            if cfg.QUANT_BLOCK:
-                value = load_values(v, work.batch, work.key_head, first, cfg)
-                acc = acc * rescale[:, None] + tl.dot(interleave(weights).to(value.dtype), value) * value_scale
-            else:
-                value = load_tile(
-                    v, work.batch, work.key_head, start, key_end, cfg.HEAD_DIM_V, cfg.BLOCK_DV, masked, cfg
-                )
-                acc = tl.dot(
-                    weights.to(value.dtype), value, acc * rescale[:, None], input_precision=cfg.INPUT_PRECISION
-                )
 
-    inverse, row_lse = finalize(row_max, row_sum, softmax)
-    acc *= (inverse * softmax.dropout_scale)[:, None]
-    if cfg.QUANT_BLOCK:
-        acc += tl.where((row_sum > 0.0)[:, None], value_centre(scales, work, tl.arange(0, cfg.BLOCK_DV), cfg), 0.0)
-    store_rows(out, work.batch, work.head, tokens, live, tl.arange(0, cfg.BLOCK_DV), cfg.HEAD_DIM_V, acc)
-    tl.store(lse + query_rows, row_lse, live)
+def _is_contiguous(x: Tensor) -> bool:
+    """Tells whether each head's rows follow one another in memory."""
+    return x.stride(1) == x.shape[3] and x.stride(3) == 1
 
 
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output) -> None:
@@ -109,12 +113,26 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
     zero_unowned_rows(plan, layout, into.out)
     if isinstance(layout, Band) and layout.query_bounds is not None:
         plan.call(Tensor.fill_, into.lse, -math.inf)
-    keys, values, tiles = k, v, tiles_for("forward", head_size, q.element_size())
+    keys, values = k, v
     if params.eight_bit is not None:
         assert isinstance(layout, Blocks)
         keys, values, scales = quantize(plan, k, v, layout, params.eight_bit)
-        tiles = Tiles(128 if head_size <= 128 else 64, 64, 4, 2)
+    contiguous = (
+        isinstance(layout, Blocks)
+        and gpu.uses_mma_sync(gpu.architecture())
+        and keys.shape[1] == layout.key_length
+        and all(map(_is_contiguous, (keys, values)))
+    )
+    query_block = layout.query_block if isinstance(layout, Blocks) and contiguous else None
+    tiles = forward_tiles(head_size, keys.element_size(), values.element_size(), query_block)
     use_tma = can_use_tma(layout, keys, values)
     programs, tiles, shared = tile_arguments(plan, q, v, params, tiles, use_tma=use_tma)
+    mode = kernel_config(
+        CONTIGUOUS=contiguous,
+        FIXED_MAX=contiguous and values.dtype == torch.bfloat16 and params.softmax.softpick_eps is None,
+        FP8=values.dtype == torch.float8_e4m3fn,
+        # Triton gives each warp rows of its own only in a product that is no wider than it is high.
+        PARTS=max(1, padded_head_dim(v.shape[3]) // tiles.block_m) if contiguous and tiles.block_m >= 64 else 1,
+    )
     tensors = rows_of(q), *(streamed(x, tiles.block_n, use_tma) for x in (keys, values)), rows_of(into.out), into.lse
-    launch(plan, _forward_kernel, programs, *tensors, scales, *shared, **tiles.options)
+    launch(plan, _forward_kernel, programs, *tensors, scales, mode, *shared, **tiles.options)
