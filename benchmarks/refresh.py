@@ -3,7 +3,8 @@
 python -m benchmarks.refresh [NAME ...]
 
 The peers' rows need flash-attn-4 and fastvideo-kernel, and their real blocks need outputs/masks.safetensors, which
-`benchmarks.peers masks` writes.
+`benchmarks.peers masks` writes. The rival's rows need comfy-kitchen, and their errors need outputs/bunny.safetensors,
+which `benchmarks.activations` writes.
 """
 
 import subprocess
@@ -16,6 +17,7 @@ from benchmarks.timing import run_parts
 
 ROOT = Path(__file__).parents[1]
 MASKS = "outputs/masks.safetensors"
+BUNNY = "outputs/bunny.safetensors"
 
 # For each file of results, the commands that write it. Each has a process of its own, as some change global settings.
 COMMANDS = {
@@ -31,6 +33,7 @@ COMMANDS = {
     "training": ["training step"],
     "tune": ["tune demo wan"],
     "peers": ["peers time" + (f" --masks {MASKS}" if (ROOT / MASKS).is_file() else "")],
+    "rival": ["rival time", *([f"rival error {BUNNY}"] if (ROOT / BUNNY).is_file() else [])],
 }
 
 

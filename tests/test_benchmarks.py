@@ -5,13 +5,14 @@ import runpy
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import vidattn
-from benchmarks import older_gpus, peers, quality, refresh, runs, timing
+from benchmarks import older_gpus, peers, quality, refresh, rival, runs, timing
 from benchmarks.capture import capture
 from tests import oracle, tiny_models, tiny_pipelines
 from vidattn.variants import registry
@@ -90,7 +91,7 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
     "command",
     [
         *("bsa", "calls", "older_gpus", "refresh", "runs", "zoo", "wan", "tune wan"),
-        *("quality time", "lengths time", "peers time"),
+        *("quality time", "lengths time", "peers time", "rival time"),
     ],
 )
 def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
@@ -132,3 +133,22 @@ def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):
 def test_the_stand_in_swaps_only_fp8_products():
     fp8, bf16 = "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "mma.sync.aligned.m16n8k16.row.col.f32.bf16"
     assert older_gpus.with_int8_for_fp8(f"{fp8} {bf16}") == f"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {bf16}"
+
+
+def test_the_rival_gets_its_layouts_and_the_unpadded_scale(tmp_path, monkeypatch):
+    """Exact attention stands in for each of its kernels, so only bf16's rounding remains."""
+    kitchen = SimpleNamespace(
+        int8_attention=torch.nn.functional.scaled_dot_product_attention,
+        sol_attn=lambda q, k, v, scale, topk_ratio, key_order_from: oracle.attention(q, k, v, scale=scale),
+        int8_attention_is_available=lambda: True,
+        sol_attn_is_available=lambda head_dim: True,
+    )
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", kitchen)
+    monkeypatch.setattr(rival, "version", str)
+    monkeypatch.setattr(timing, "RESULTS", tmp_path)
+    tensors = (x.view(2, 4, 8, 2, 16) for x in oracle.inputs("cpu", 64, size=16))
+    save_file(dict(zip("qkv", tensors, strict=True)), tmp_path / "x.safetensors")
+    rival.errors(tmp_path / "x.safetensors")
+    rows = json.loads((tmp_path / "rival.json").read_text())
+    assert {f"x 2x4x8, 2x16: vidattn {name}" for name in rival.PRESETS} < rows.keys()
+    assert all(row["error"] < (0.01 if "comfy-kitchen" in name else 0.05) for name, row in rows.items())
