@@ -14,7 +14,7 @@ DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image", "yaml": "pyyaml"}
 # The scripts in examples/ import each other by their bare names.
 OURS = {"vidattn", "benchmarks", "tests", *(path.stem for path in (ROOT / "examples").glob("*.py"))}
 WITH_TORCH = {"triton"}
-PEERS = {"comfy_kitchen", "flash-attn", "fastvideo-kernel"}  # Installed by hand, to be timed against.
+PEERS = {"comfy-kitchen", "flash-attn", "fastvideo-kernel"}  # Installed by hand, to be timed against.
 
 
 def imported(folder):
