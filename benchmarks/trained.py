@@ -23,6 +23,8 @@ from vidattn import Grid, blocks
 
 Call = Callable[[Tensor, Tensor, Tensor], Tensor]
 SPARSITY, NABLA_THRESHOLD = 0.9, 0.1
+WAN = Grid(21, 45, 80), 40, 128
+KANDINSKY = Grid(61, 32, 48), 28, 64  # Kandinsky 5 Lite: ten seconds at 512x768
 
 
 def bsa_from_tools(q: Tensor, k: Tensor, v: Tensor, grid: Grid) -> Tensor:
@@ -98,16 +100,15 @@ def publishers_calls(grid: Grid, q: Tensor) -> dict[str, Call]:
 
 
 def at_wan_size() -> None:
-    grid, heads, size = Grid(21, 45, 80), 40, 128
+    grid, heads, size = WAN
     tensors = timing.random_inputs(grid.tokens, heads, size)
     calls = {"cuDNN": timing.sdpa} | own_calls(grid, tensors[0]) | publishers_calls(grid, tensors[0])
     timing.compare("trained", timing.label(grid[:3], heads, size), calls, tensors)
 
 
 def at_kandinsky_size() -> None:
-    """Times ten seconds of 512x768 video with the heads of Kandinsky 5 Lite."""
     torch._functorch.config.donated_buffer = False  # Timing one backward pass many times needs its saved tensors kept.
-    grid, heads, size = Grid(61, 32, 48), 28, 64
+    grid, heads, size = KANDINSKY
     tensors = timing.random_inputs(grid.tokens, heads, size)
     ours = partial(vidattn.build({"type": "nabla", "cdf_threshold": NABLA_THRESHOLD}), grid=grid)
     calls = {"cuDNN": timing.sdpa, "nabla": ours, "Kandinsky's nabla": kandinsky(grid, tensors[0].device)}

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import sys
 import timeit
 from functools import partial
 
@@ -300,13 +299,15 @@ def test_wrong_tensors_are_named():
 def test_the_benchmark_runs_at_toy_size(tmp_path, monkeypatch):
     """Only the GPU's clock, memory and cuDNN are replaced. The publishers' code needs a GPU."""
     monkeypatch.setattr(timing, "RESULTS", tmp_path)
-    monkeypatch.setattr(timing, "require_gpu", lambda *_: None)
     monkeypatch.setattr(timing, "milliseconds", lambda call: 1000 * timeit.timeit(call, number=1))
     monkeypatch.setattr(timing, "random_inputs", lambda n, heads, size: inputs(ANYWHERE, n, heads=heads, size=size))
     monkeypatch.setattr(timing, "sdpa", oracle.attention)
     monkeypatch.setattr(benchmark, "publishers_calls", lambda *_: {})
-    monkeypatch.setattr(sys, "argv", ["", "--grid", "3x9x10", "--heads", "1", "--head-size", "16"])
-    benchmark.main()
+    monkeypatch.setattr(benchmark, "kandinsky", lambda *_: oracle.attention)
+    for name in ("WAN", "KANDINSKY"):
+        monkeypatch.setattr(benchmark, name, (Grid(2, 8, 8 if name == "WAN" else 16), 1, 16))
+    benchmark.at_wan_size()
+    benchmark.at_kandinsky_size()
     rows = json.loads((tmp_path / "trained.json").read_text())
-    assert [name.partition(": ")[2] for name in rows] == ["cuDNN", "bsa", "bsa from the tools", "vsa", "sla", "nabla"]
+    assert {name.partition(": ")[2] for name in rows} > {"cuDNN", "bsa", "bsa from the tools", "vsa", "sla", "nabla"}
     assert all(row["forward ms"] > 0 and row["backward ms"] > 0 for row in rows.values())
