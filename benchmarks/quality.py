@@ -1,6 +1,7 @@
 """Error against time, for every variant. docs/quality.md gives the method.
 
 python -m benchmarks.quality error FILE [--crop 21x15x13]   on q, k and v from benchmarks.activations or .capture
+python -m benchmarks.quality presets FILE                   the calls of `auto` and `fast`, on the same
 python -m benchmarks.quality rounding FILE                  8 bits against bf16, on the same
 python -m benchmarks.quality time                           on a GPU, at Wan 14B's size for 720p
 python -m benchmarks.quality videos                         PSNR and SSIM of the demo model's videos
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 import vidattn
+from benchmarks.calls import PRESETS
 from benchmarks.timing import hardware, milliseconds, random_inputs, require_gpu, sdpa
 
 RESULTS = Path(__file__).parent / "results" / "quality.json"
@@ -34,12 +36,13 @@ BY_SHARE = {
     "bsa, fill": {"type": "bsa", "fill": "centroids"},
     "cluster, no fill": {"type": "cluster", "fill": None},
     "cluster": {"type": "cluster"},
+    "cluster, block 64, 8 bits": {"type": "cluster", "block": 64, "precision": "8bit"},
     "cluster, correction": {"type": "cluster", "correction": True},
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def candidates(grid: tuple[int, ...]) -> dict[str, dict[str, Any]]:
+def candidates(grid: tuple[int, ...], prefix: str = "") -> dict[str, dict[str, Any]]:
     """Returns configs named "variant @ setting". A name keeps about the same share of the blocks on every grid."""
     found = {f"{name} @ {s}": config | {"sparsity": 1 - s} for name, config in BY_SHARE.items() for s in SHARES}
     for share in SHARES:
@@ -49,7 +52,8 @@ def candidates(grid: tuple[int, ...]) -> dict[str, dict[str, Any]]:
         sides = [max(1, round(n * share ** (1 / 3))) for n in chunks[1:]]
         frames = max(1, round(share * math.prod(chunks) / math.prod(sides)))
         found[f"tile @ {share}"] = {"type": "tile", "window": [frames, *sides]}
-    return found | {"radial @ default": {"type": "radial"}}
+    found["radial @ default"] = {"type": "radial"}
+    return {name: config for name, config in found.items() if name.startswith(prefix)}
 
 
 def load(path: Path, crop: tuple[int, ...] | None = None) -> tuple[list[Tensor], tuple[int, ...]]:
@@ -75,8 +79,20 @@ def head_errors(tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
 def errors(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     tensors, grid = load(args.file, args.crop)
     error = head_errors(tensors)
-    column = {name: error(vidattn.build(c)(*tensors, grid=grid)).mean().item() for name, c in candidates(grid).items()}
+    configs = candidates(grid, args.only).items()
+    column = {name: error(vidattn.build(config)(*tensors, grid=grid)).mean().item() for name, config in configs}
     return {f"{args.file.stem} {'x'.join(map(str, grid))}": column}
+
+
+def presets(args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Measures the error of the presets' calls from bf16 inputs, in the 8 bits that they take on a GPU."""
+    tensors, grid = load(args.file, args.crop)
+    tensors = [x.bfloat16() for x in tensors]
+    error, column = head_errors(tensors), {}
+    for name, config in PRESETS.items():
+        errors = error(vidattn.build({**config, "precision": "8bit"})(*tensors, grid=grid))
+        column |= {name: errors.mean().item(), f"{name}, worst head": errors.max().item()}
+    return {f"presets on {args.file.stem}": column}
 
 
 def rounding(args: argparse.Namespace) -> dict[str, dict[str, float]]:
@@ -112,7 +128,7 @@ def videos(args: argparse.Namespace) -> dict[str, dict[str, float]]:
 
     dense, psnr, ssim = generate(), {}, {}
     warm_up = [{"steps": {"first": "20%"}, "attention": {"type": "dense"}}]
-    for name, config in candidates((16, 16, 16)).items():
+    for name, config in candidates((16, 16, 16), args.only).items():
         vidattn.apply(pipe, {"attention": config, "overrides": warm_up})
         found = generate()
         psnr[name] = np.mean([peak_signal_noise_ratio(*pair, data_range=1) for pair in zip(dense, found, strict=True)])
@@ -142,16 +158,17 @@ def plot(columns: dict[str, Any], column: str, path: Path) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    parts = {"error": errors, "rounding": rounding, "time": times, "videos": videos}
+    parts = {"error": errors, "presets": presets, "rounding": rounding, "time": times, "videos": videos}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=[*parts, "plot"])
     parser.add_argument("file", type=Path, nargs="?")
     parser.add_argument("--crop", type=lambda text: tuple(map(int, text.split("x"))))
+    parser.add_argument("--only", default="", help="with error or videos: measure the rows that start with this")
     parser.add_argument("--count", type=int, default=24, help="of videos")
     parser.add_argument("--column", default="bunny 32x16x16")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_intermixed_args()
-    if args.part in ("error", "rounding", "plot") and args.file is None:
+    if args.part in ("error", "presets", "rounding", "plot") and args.file is None:
         parser.error(f"{args.part} needs a file")
     if args.part == "time":
         require_gpu(parser, args.part)
@@ -159,7 +176,12 @@ def main() -> None:
     if args.part == "plot":
         return plot(columns, args.column, args.file)
     for title, column in parts[args.part](args).items():
-        columns[title] = {"hardware": hardware(), "values": {name: round(float(x), 4) for name, x in column.items()}}
+        values = {name: round(float(x), 4) for name, x in column.items()}
+        if args.only and title in columns:
+            columns[title]["values"] |= values
+            columns[title][f"hardware for {args.only}"] = hardware()
+        else:
+            columns[title] = {"hardware": hardware(), "values": values}
         print(title, *(f"{name:32}{x:9.3f}" for name, x in column.items()), sep="\n")
     args.results.write_text(json.dumps(columns, indent=1) + "\n")
 

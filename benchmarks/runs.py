@@ -2,9 +2,9 @@
 
 python -m benchmarks.runs [MODEL ...]
 
-A run is ten steps of the transformer and its scheduler, so its share of dense first steps is that of fifty. Wan 14B
-takes five, which keeps `auto`'s share and doubles that of `fast`. There is no text encoder and no VAE. Each model runs
-eagerly, and then with its blocks compiled on both sides. Wan 14B also runs `fast` with torchao's fp8 linear layers.
+A run is five steps of the transformer and its scheduler, with no text encoder and no VAE. So `auto` has the share of
+dense steps that it has in fifty, and `fast` has twice its share. Each model runs eagerly, and then with its blocks
+compiled on both sides. Wan 14B also runs `fast` with torchao's fp8 linear layers.
 """
 
 import time
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import vidattn
 from benchmarks.timing import Row, run_parts, save
 
+STEPS = 5
 PRESETS = "auto", "fast"
 
 Grid = tuple[int, int, int]
@@ -67,7 +68,6 @@ class Model(NamedTuple):
     build: Callable[..., nn.Module]
     inputs: Callable[[Any, Grid], Inputs]
     grids: dict[str, Grid]
-    steps: int = 10
     fp8: bool = False
 
 
@@ -85,7 +85,7 @@ MODELS = {
         wan_inputs,
         {"704p, 121 frames": (31, 22, 40)},
     ),
-    "wan-14b": Model("Wan 14B", WAN, wan_inputs, {"720p, 81 frames": (21, 45, 80)}, steps=5, fp8=True),
+    "wan-14b": Model("Wan 14B", WAN, wan_inputs, {"720p, 81 frames": (21, 45, 80)}, fp8=True),
     "hunyuan": Model(
         "HunyuanVideo 1.5, 6 of 54 blocks",
         partial(diffusers.HunyuanVideo15Transformer3DModel, num_layers=6),
@@ -160,7 +160,7 @@ def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None)
 
 
 def compare(model: nn.Module, inputs: Inputs, steps: int) -> Row:
-    row = {"steps": steps, "stock s": timed_run(model, inputs, steps)}
+    row = {"stock s": timed_run(model, inputs, steps)}
     for preset in PRESETS:
         seconds = timed_run(model, inputs, steps, preset)
         row |= {f"{preset} s": seconds, f"{preset} ratio": row["stock s"] / seconds}
@@ -174,7 +174,7 @@ def with_fp8(model: Any, inputs: Inputs, steps: int, stock: dict[str, float]) ->
     quantize_(model.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
     torch.compiler.reset()
     seconds = timed_run(model, inputs, steps, "fast")
-    return {"steps": steps, "fast s": seconds} | {f"ratio to {mode}": own / seconds for mode, own in stock.items()}
+    return {"fast s": seconds} | {f"ratio to {mode}": own / seconds for mode, own in stock.items()}
 
 
 def prepared(inputs: Inputs, device: str) -> Inputs:
@@ -195,11 +195,11 @@ def measure(spec: Model) -> None:
         for size, grid in spec.grids.items():
             torch.compiler.reset()
             inputs = prepared(spec.inputs(model.config, grid), "cuda")
-            row = compare(model, inputs, spec.steps)
+            row = compare(model, inputs, STEPS)
             save("runs", {f"{spec.label}, {size}, {mode}": row})
             stock[mode] = row["stock s"]
     if spec.fp8:
-        save("runs", {f"{spec.label}, {size}, compiled, fp8": with_fp8(model, inputs, spec.steps, stock)})
+        save("runs", {f"{spec.label}, {size}, compiled, fp8": with_fp8(model, inputs, STEPS, stock)})
 
 
 def compile_blocks(model: Any) -> None:

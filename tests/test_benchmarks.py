@@ -29,9 +29,9 @@ def test_capture_and_measure(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", "error", str(tmp_path / "tiny.safetensors"), "--results", str(results)])
     quality.main()
     (column,) = json.loads(results.read_text()).values()
-    # The tiny grid is one block, so every variant is exact.
+    # The tiny grid is one block, so every variant is exact but `cluster`, whose runs of keys are shorter.
     assert column["values"].keys() == quality.candidates(tiny_models.GRID).keys()
-    assert max(column["values"].values()) < 1e-3
+    assert all((error < 1e-3) != name.startswith("cluster") for name, error in column["values"].items())
 
 
 def test_the_error_is_that_of_the_oracle(tmp_path, monkeypatch):

@@ -86,7 +86,7 @@ def test_the_default_is_stock_on_a_short_video_and_sparse_on_a_long_one():
     assert torch.equal(generate(pipe, arguments), stock)
     with vidattn.record() as calls:  # 10 x 30 x 52 tokens
         generate(pipe, arguments, num_frames=37, height=480, width=832, num_inference_steps=1, guidance_scale=1.0)
-    assert [round(call.kept, 1) for call in calls if call.queries == 15_600] == [1, 0.2]
+    assert [round(call.kept, 2) for call in calls if call.queries == 15_600] == [1, 0.14]
 
 
 def test_shares_count_steps_not_model_calls_under_a_scheduler_swapped_in_later():

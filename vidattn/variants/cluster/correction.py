@@ -8,18 +8,19 @@ from vidattn.core.grid import Grid
 
 EXACT_ROWS = 384
 RIDGE = 0.05  # of each dimension's variance
-MAX_FUSED_HEAD_SIZE = 128  # The kernel that applies the fit holds whole rows in registers.
+MAX_FUSED_HEAD_SIZE = 128  # The kernel that fits holds a head's Gram matrix in registers.
+MIN_REST, MIN_SIZE = 1e-3, 1e-15  # Floors under 1 - leverage, and under the squared size of the predictions.
 NOISE = 1e-4  # of the mean square: variance below this is rounding, and must not be amplified
 
 
 def _trust(predicted: Tensor, errors: Tensor, leverage: Tensor) -> Tensor:
     """Returns the share of the fit, from 0 to 1, that best predicts each row's error from the other rows."""
-    left_out = (predicted - leverage * errors) / (1 - leverage).clamp(min=1e-3)
+    left_out = (predicted - leverage * errors) / (1 - leverage).clamp(min=MIN_REST)
     agreement, size = ((left_out * x).sum((1, 2), keepdim=True) for x in (errors, left_out))
-    return (agreement / size.clamp(min=1e-15)).clamp(0, 1)
+    return (agreement / size.clamp(min=MIN_SIZE)).clamp(0, 1)
 
 
-def fit(out: Tensor, exact: Tensor, rows: Tensor, query_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def _fit(out: Tensor, exact: Tensor, rows: Tensor, query_mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Returns the weights [B * H, D, D] and the offset [B * H, 1, D] that correct a row of `out`, in its dtype.
 
     `exact` is dense attention's output in `rows`. Those that `query_mask` [B, Sq] hides are left out.
@@ -29,7 +30,7 @@ def fit(out: Tensor, exact: Tensor, rows: Tensor, query_mask: Tensor | None) -> 
     if query_mask is not None:
         usable = usable & query_mask.index_select(1, rows).repeat_interleave(out.shape[2], 0)[..., None]
     found, errors = found.where(usable, 0), (wanted - found).where(usable, 0)
-    shares = usable / usable.sum(1, keepdim=True).clamp(min=1)
+    shares = usable.float() / usable.sum(1, keepdim=True).clamp(min=1)
     mean, mean_error = shares.mT @ found, shares.mT @ errors
     centred = (found - mean).where(usable, 0)
     floor = NOISE * found.square().sum(1).mean(1, keepdim=True) + 1e-20
@@ -45,17 +46,13 @@ def fit(out: Tensor, exact: Tensor, rows: Tensor, query_mask: Tensor | None) -> 
     return weights, (mean + trust * mean_error - mean @ weights.float()).to(out.dtype)
 
 
-def without_autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
-
-
 def corrected(out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> Tensor:
     """Adds the ridge regression of its error to the video's rows of `out`, for each head of each sample."""
     (batch, length, heads, size), end = out.shape, grid.start + grid.tokens
     # The fit's gradients are sums over all rows, which would overflow in fp16.
     source = out.float() if needs_gradient(out) else out
-    with without_autocast(out):
-        weights, offset = fit(source, exact, rows, query_mask)
+    with torch.autocast("cpu" if out.is_meta else out.device.type, enabled=False):
+        weights, offset = _fit(source, exact, rows, query_mask)
         video = source[:, grid.start : end].transpose(1, 2).flatten(0, 1)
         video = torch.baddbmm(offset, video, weights).to(out.dtype)
     video = video.view(batch, heads, grid.tokens, size).transpose(1, 2)
