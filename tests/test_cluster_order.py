@@ -102,9 +102,9 @@ def test_padding_goes_last_and_sways_no_other_token(device):
         for own, valid in zip(order[:, 0], mask.cpu(), strict=True):
             sizes = (valid[own] & (own >= 10)).view(-1, 32).sum(1)
             assert torch.equal(sizes, (valid[10:].sum() - 32 * torch.arange(len(sizes))).clamp(0, 32))
-    for padding in (1e4, torch.nan):
-        padded = (x.masked_fill(~mask[..., None, None], padding) for x in (q, k))
-        assert all(map(torch.equal, orders_of(*padded, *both, mask), expected))
+    padding = torch.tensor([1e4, torch.nan], device=device).repeat(350)[:, None, None]
+    padded = (x.where(mask[..., None, None], padding.to(x.dtype)) for x in (q, k))
+    assert all(map(torch.equal, orders_of(*padded, *both, mask), expected))
 
 
 @pytest.mark.parametrize(("spoilt", "factor"), [("q", 1e3), ("k", 1e30), ("q", torch.nan)])
@@ -145,26 +145,45 @@ def test_the_scale_of_the_tokens_does_not_matter(device, factor):
 
 def test_the_tree_is_as_good_as_its_twin_s(kernel_device, poison):
     """Rounding may send a token at a median either way, and all later splits with it, so orders may differ."""
-    features = 0.2 * scene(5100, 40, size=tree.FEATURES)[0][:, :, 0]
-    sides = features[:, :1000], features
+    features = 0.2 * scene(4600, 40, size=tree.FEATURES)[0][:, :, 0]
+    sides = features[:, :500], features
     found, expected = (
         [trees_of(x, torch.ones(x.shape[:2], dtype=torch.bool), own) for x in sides] for own in (kernel_device, "cpu")
     )
     run("split", *found)
     for x, got, want in zip(sides, found, expected, strict=True):
-        eager_order._split(want, tree.ages_by_level(5100))
+        eager_order._split(want, tree.ages_by_level(4600))
         order = got.order[0, : x.shape[1]].cpu().long()
         assert torch.equal(order.sort().values, torch.arange(x.shape[1]))
         assert leaf_variance(x[0], order) == pytest.approx(leaf_variance(x[0], want.order[0].long()), rel=0.02)
 
 
+def test_a_level_splits_alike_with_and_without_a_launch_for_its_ranks(kernel_device, poison, monkeypatch):
+    from vidattn.variants.cluster.kernels import split
+
+    def levels(plan, *trees):
+        sides = [split._side(plan, own) for own in trees]
+        for level in range(3):
+            split._split_level(plan, sides, level, level)
+            sides = [side._replace(members=side.spare, spare=side.members) for side in sides]
+        return sides[1].members
+
+    def members(ratio):
+        monkeypatch.setattr(split, "_TOKENS_TO_NODES", ratio)
+        sides = features[:, :1], features
+        return passes.run(levels, *(trees_of(x, x[..., 0] < 0.2, kernel_device) for x in sides))
+
+    features = 0.2 * scene(3500, 20, size=tree.FEATURES)[0][:, :, 0]
+    assert torch.equal(members(0), members(10_000))
+
+
 def test_a_large_node_splits_at_the_median_and_ties_keep_their_order(device):
-    values = torch.randint(0, 9, (9216,), generator=torch.Generator().manual_seed(5))
+    values = torch.randint(0, 9, (4608,), generator=torch.Generator().manual_seed(5))
     features, valid = torch.nn.functional.pad(values[None, :, None] / 16, (3, 12)), (values >= 0)[None]
     queries, keys = trees_of(features[:, :1], valid[:, :1], device), trees_of(features, valid, device)
     run("split", queries, keys)
-    left = keys.order[0, :4608].cpu().long().sort().values
-    assert any(torch.equal(left, (sign * values).argsort(stable=True)[:4608].sort().values) for sign in (1, -1))
+    left = keys.order[0, :2560].cpu().long().sort().values
+    assert any(torch.equal(left, (sign * values).argsort(stable=True)[:2560].sort().values) for sign in (1, -1))
 
 
 @pytest.mark.gpu

@@ -127,6 +127,15 @@ def _gather(features: Tensor, members: Tensor) -> Tensor:
     return features[rows, members.clamp(min=0)].float().masked_fill_(members[..., None] < 0, torch.nan)
 
 
+def _main_direction(covariance: Tensor) -> Tensor:
+    """Returns the longest row of a high power of each covariance, scaled so that its largest entry is 1."""
+    power = covariance / covariance.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30)
+    for _ in range(tree.SQUARINGS):
+        power = power.half().float() @ power.half().float()
+    largest, row = power.diagonal(0, -2, -1)[..., None].max(-2, keepdim=True)
+    return power.take_along_dim(row, -2) / largest.clamp(min=1e-30)
+
+
 def _fit(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
     """Halves `members` [rows, nodes, SUBTREE] down to leaves. Returns them in that order, and the leaves' means."""
     for level in range(tree.SUBTREE_LEVELS):
@@ -134,12 +143,8 @@ def _fit(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
         x = _gather(features, members)
         x -= x.nanmean(3, keepdim=True)
         zeroed = x.nan_to_num()
-        direction = zeroed.take_along_dim(zeroed.square().sum(4, keepdim=True).argmax(3, keepdim=True), 3)
-        sums = direction
-        for _ in range(tree.NODE_TURNS):
-            last, sums = sums, (direction @ zeroed.mT > 0).float() @ zeroed
-            direction = sums - tree.OVERSHOOT * last
-        ranks = _ranks((direction @ x.mT)[..., 0, :], tree.SUBTREE_RANK_BITS)
+        scores = (_main_direction(zeroed.mT @ zeroed) @ x.mT)[..., 0, :] * tree.SCORE_SCALE
+        ranks = _ranks(scores, tree.SUBTREE_RANK_BITS)
         members = _parted(members, ranks, members.shape[3] // 2).flatten(2)
     return members, _gather(features, members.unflatten(2, (-1, tree.LEAF))).nanmean(3).half()
 

@@ -17,8 +17,7 @@ SQUEEZE = 4.0  # Features grow linearly up to about this multiple of the typical
 LEAF, SUBTREE_LEVELS = 32, 4
 CENTROIDS = 1 << SUBTREE_LEVELS
 SUBTREE = LEAF * CENTROIDS
-NODE_TURNS = 3  # of the iteration that finds a node's main direction
-OVERSHOOT = 0.4  # Each turn's direction loses this share of the last one's sum, which about halves the turns needed.
+SQUARINGS = 3  # of a node's covariance, to find its main direction. More would overflow fp16.
 LEVELS_PER_FIT = 3  # Above the subtrees, so many levels split by the same centroids.
 JITTER = 40503  # A sample takes one token from each of its equal ranges, placed by a hash with this factor.
 

@@ -21,18 +21,21 @@ _PROJECTED_ROWS = 64
 
 @triton.jit
 def _whitening(gram: tl.tensor, diagonal: tl.tensor) -> tl.tensor:
-    """Returns the inverse of the upper Cholesky factor, with zeros for the columns that depend on earlier ones."""
+    """Returns the inverse of the upper Cholesky factor, with zeros for the columns that depend on earlier ones.
+
+    Each step eliminates one row, and leaves that row of the inverse in its place.
+    """
     rows, columns = tl.arange(0, _FEATURES)[:, None], tl.arange(0, _FEATURES)[None, :]
-    floors, result = diagonal[None, :] * _MIN_PIVOT + 1e-30, (rows == columns).to(tl.float32)
-    for column in tl.static_range(_FEATURES):
-        here = columns == column
-        row = tl.sum(tl.where(rows == column, gram, 0.0), 0)[None, :]
-        pivot = tl.sum(tl.where(here & (row > floors), row, 0.0), 1)[:, None]
-        factor = tl.where(pivot > 0.0, tl.rsqrt(tl.maximum(pivot, 1e-30)), 0.0)
-        shares = tl.where(columns > column, row * factor * factor, 0.0)
-        result = tl.where(here, result * factor, result - tl.sum(tl.where(here, result, 0.0), 1)[:, None] * shares)
-        gram -= tl.sum(tl.where(here, gram, 0.0), 1)[:, None] * shares
-    return result
+    floors, pivots = diagonal[None, :] * _MIN_PIVOT + 1e-30, tl.zeros([1, _FEATURES], tl.float32)
+    for step in range(_FEATURES):
+        here = columns == step
+        row = tl.sum(tl.where(rows == step, gram, 0.0), 0)[None, :]
+        gram = tl.where(rows == step, here.to(tl.float32), gram)
+        column = tl.sum(tl.where(here, gram, 0.0), 1)[:, None]
+        pivots = tl.where(here & (row > floors), row, pivots)
+        pivot = tl.sum(tl.where(here, pivots, 0.0), 1)[:, None]
+        gram -= column * tl.where((columns > step) & (pivot > 0.0), row * (1.0 / tl.maximum(pivot, 1e-30)), 0.0)
+    return tl.where((rows <= columns) & (pivots > 0.0), gram * tl.rsqrt(tl.maximum(pivots, 1e-30)), 0.0)
 
 
 @triton.jit

@@ -140,8 +140,9 @@ def moments(plan: Plan, queries: Side, keys: Side, covariances: Tensor) -> None:
     batch, _, key_heads, size = keys.x.shape
     width, amd = padded_head_dim(size), gpu.is_amd(gpu.architecture())
     columns = width if width <= 128 else 64
-    rows = min(256, (16384 if keys.x.element_size() == 2 and width <= 128 and not amd else 4096) // width)
+    wide = keys.x.element_size() == 2 and width <= 128 and not amd
+    rows, warps = min(256, (16384 if wide else 4096) // width), 16 if wide and width == 128 else 8
     cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_M=rows, BLOCK_N=columns)
     sides = [x for side in (queries, keys) for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
     programs, arguments = 2 * batch * key_heads * width // columns, (covariances, batch * key_heads, key_heads, cfg)
-    launch(plan, _moments_kernel, programs, *sides, *arguments, num_warps=8, num_stages=1 if amd else 3)
+    launch(plan, _moments_kernel, programs, *sides, *arguments, num_warps=warps, num_stages=1 if amd else 3)

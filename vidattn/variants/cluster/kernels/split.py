@@ -1,7 +1,4 @@
-"""The tree, with no sort: one launch for each level above the subtrees, and one for all levels within them.
-
-Each program has one node. It moves tokens through global memory, with a barrier between a store and the next load.
-"""
+"""The tree: one or two launches for each level above the subtrees, and one for all levels within them."""
 
 from typing import Any, NamedTuple
 
@@ -11,15 +8,15 @@ import triton.language as tl
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu
-from vidattn.backends.triton.launch import KernelConfig, kernel_config, launch
+from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.variants.cluster import tree
+from vidattn.variants.cluster.kernels.fit import fit, load_children, rank_by_preference
+from vidattn.variants.cluster.kernels.partition import partition
 from vidattn.variants.cluster.tree import Trees
 
 _FEATURES, _CENTROIDS, _SUBTREE = map(tl.constexpr, (tree.FEATURES, tree.CENTROIDS, tree.SUBTREE))
-_LEVELS, _TURNS, _JITTER = map(tl.constexpr, (tree.SUBTREE_LEVELS, tree.NODE_TURNS, tree.JITTER))
-_BITS, _SUBTREE_BITS = map(tl.constexpr, (tree.RANK_BITS, tree.SUBTREE_RANK_BITS))
-_RANKS, _SUBTREE_RANKS = tl.constexpr(1 << tree.RANK_BITS), tl.constexpr(1 << tree.SUBTREE_RANK_BITS)
-_OVERSHOOT, _SCORE_SCALE = map(tl.constexpr, (tree.OVERSHOOT, tree.SCORE_SCALE))
+_BITS, _JITTER = tl.constexpr(tree.RANK_BITS), tl.constexpr(tree.JITTER)
+_TOKENS_TO_NODES = 24  # A level is ranked in a launch of its own if a node's tokens exceed this multiple of the nodes.
 
 
 class _Side(NamedTuple):
@@ -50,122 +47,6 @@ def _choose_side(queries: _Side, keys: _Side, query_programs: tl.tensor) -> tupl
 
 
 @triton.jit
-def _gather(features: tl.tensor, members: tl.tensor) -> tl.tensor:
-    """Loads the features of these members, with 0 for an invalid one."""
-    addresses = features + members.to(tl.int64)[:, None] * _FEATURES + tl.arange(0, _FEATURES)[None, :]
-    return tl.load(addresses, (members >= 0)[:, None], other=0.0)
-
-
-@triton.jit
-def _ranks(scores: tl.tensor, valid: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    """Returns integers in the order of the scores. The last rank is for invalid tokens."""
-    pattern = scores.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
-    ordered = tl.where(valid, tl.where(pattern < 0, -1 - pattern, pattern + 0x8000), 0xFFFF)
-    return (ordered >> (16 - bits)).to(tl.int16)
-
-
-@triton.jit
-def _destinations(
-    ranks: tl.tensor, places: tl.tensor, limit: tl.tensor, room: tl.tensor, left: tl.tensor, earlier: tl.tuple
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns where tokens [nodes, N] go, and marks that count those below the limit and, from bit 16, those at it.
-
-    The former go left, and so do the first `room` of the latter. `earlier` counts both in the tiles before this one.
-    """
-    marks = (ranks < limit).to(tl.int32) + ((ranks == limit).to(tl.int32) << 16)
-    sums = tl.cumsum(marks, 1)
-    tied = earlier[1] + (sums >> 16)
-    gone_left = earlier[0] + (sums & 0xFFFF) + tl.minimum(tied, room)
-    goes_left = (ranks < limit) | ((ranks == limit) & (tied <= room))
-    return tl.where(goes_left, gone_left - 1, left + places - gone_left), marks
-
-
-@triton.jit
-def _halve(members: tl.tensor, ranks: tl.tensor, nodes: tl.constexpr) -> None:
-    """Moves the lower half by rank of each node of a subtree to the node's front."""
-    size: tl.constexpr = _SUBTREE // nodes
-    firsts, places = tl.arange(0, nodes)[:, None] * size, tl.arange(0, size)[None, :]
-    tl.debug_barrier()
-    rank, tokens = tl.load(ranks + firsts + places).to(tl.int32), tl.load(members + firsts + places)
-    # The highest limit with no more than half the ranks below it. Ties at the limit fill the room that remains.
-    limit, room = tl.zeros([nodes, 1], tl.int32), tl.full([nodes, 1], size // 2, tl.int32)
-    for bit in tl.static_range(_SUBTREE_BITS):
-        trial = limit + (_SUBTREE_RANKS >> (bit + 1))
-        free = size // 2 - tl.sum((rank < trial).to(tl.int32), 1)[:, None]
-        limit, room = tl.where(free >= 0, trial, limit), tl.where(free >= 0, free, room)
-    destinations, _ = _destinations(rank, places, limit, room, size // 2, (0, 0))
-    tl.debug_barrier()
-    tl.store(members + firsts + destinations, tokens)
-    tl.debug_barrier()
-
-
-@triton.jit
-def _interleaved(nodes: tl.constexpr) -> tl.tensor:
-    """Returns a subtree's places with the nodes innermost, so that a thread holds the tokens of one node."""
-    return tl.arange(0, _SUBTREE) % nodes * (_SUBTREE // nodes) + tl.arange(0, _SUBTREE) // nodes
-
-
-@triton.jit
-def _load_nodes(features: tl.tensor, members: tl.tensor, nodes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns a subtree's features as [tokens of a node, nodes, features], 1 for each valid token, and their counts."""
-    tokens = tl.load(members + _interleaved(nodes))
-    x = _gather(features, tokens).to(tl.float32).reshape(_SUBTREE // nodes, nodes, _FEATURES)
-    valid = (tokens >= 0).to(tl.float32).reshape(_SUBTREE // nodes, nodes)
-    return x, valid, tl.sum(valid, 0)[:, None]
-
-
-@triton.jit
-def _rank_along_main_directions(features: tl.tensor, members: tl.tensor, ranks: tl.tensor, nodes: tl.constexpr) -> None:
-    """Stores each token's rank along its node's main direction, which is sought from the node's farthest token."""
-    x, valid, counts = _load_nodes(features, members, nodes)
-    x -= valid[:, :, None] * (tl.sum(x, 0) * (1.0 / tl.maximum(counts, 1.0)))[None, :, :]
-    along = (tl.arange(0, _SUBTREE // nodes)[:, None] == tl.argmax(tl.sum(x * x, 2), 0)[None, :]).to(tl.float32)
-    last = tl.zeros([nodes, _FEATURES], tl.float32)
-    for _ in range(_TURNS + 1):
-        sums = tl.sum(x * (along > 0.0).to(tl.float32)[:, :, None], 0)
-        along, last = tl.sum(x * (sums - last * _OVERSHOOT)[None, :, :], 2), sums
-    tl.store(ranks + _interleaved(nodes), _ranks(along, valid > 0.0, _SUBTREE_BITS).reshape(_SUBTREE))
-
-
-@triton.jit
-def _fit(features: tl.tensor, members: tl.tensor, ranks: tl.tensor, centroids: tl.tensor, biases: tl.tensor) -> None:
-    """Halves a subtree's worth of `members` down to leaves, in place, and stores the leaves' means.
-
-    With its bias added, a token's product with a centroid is highest for the nearest. An empty leaf's is the lowest.
-    """
-    tl.debug_barrier()
-    for level in tl.static_range(_LEVELS):
-        _rank_along_main_directions(features, members, ranks, 1 << level)
-        _halve(members, ranks, 1 << level)
-    x, _, counts = _load_nodes(features, members, _CENTROIDS)
-    leaves, means = tl.arange(0, _CENTROIDS)[:, None], (tl.sum(x, 0) * (1.0 / tl.maximum(counts, 1.0))).to(tl.float16)
-    squares = tl.sum(means.to(tl.float32) * means.to(tl.float32), 1)[:, None]
-    tl.store(centroids + leaves * _FEATURES + tl.arange(0, _FEATURES)[None, :], means)
-    tl.store(biases + leaves, tl.where(counts > 0.0, -0.5 * squares, -4.0))
-    tl.debug_barrier()
-
-
-@triton.jit
-def _load_fit(centroids: tl.tensor, biases: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Loads the centroids and their biases, with one column for each."""
-    leaves = tl.arange(0, _CENTROIDS)[None, :]
-    return tl.load(centroids + leaves * _FEATURES + tl.arange(0, _FEATURES)[:, None]), tl.load(biases + leaves)
-
-
-@triton.jit
-def _preferences(x: tl.tensor, fit: tl.tuple, node: tl.tensor, age: tl.tensor) -> tl.tensor:
-    """Returns how much nearer each token is to the centroids of its node's right child than to those of the left.
-
-    The centroids were fitted `age` levels above, and `node` counts from there.
-    """
-    children = (tl.arange(0, _CENTROIDS) << (age + 1) >> _LEVELS)[None, :]
-    products, biases = tl.dot(x, fit[0]), fit[1]
-    left = tl.max(products + tl.where(children == 2 * node, biases, -float("inf")), 1)
-    right = tl.max(products + tl.where(children == 2 * node + 1, biases, -float("inf")), 1)
-    return (right - left) * _SCORE_SCALE
-
-
-@triton.jit
 def _locate(
     subtrees: tl.tensor, node: tl.tensor, level: tl.tensor, age: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -189,14 +70,38 @@ def _fit_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor, level: t
         places = first * _SUBTREE + draws * subtrees + draws * _JITTER % 0xFFF1 % subtrees
         tl.store(sample + draws, tl.load(side.members + places))
         centroids, biases = side.centroids + first * _CENTROIDS * _FEATURES, side.biases + first * _CENTROIDS
-        _fit(side.features + root * _SUBTREE * _FEATURES, sample, side.ranks + first * _SUBTREE, centroids, biases)
+        features, ranks = side.features + root * _SUBTREE * _FEATURES, side.ranks + first * _SUBTREE
+        fit(features, sample, ranks, centroids, biases, refine=False)
+
+
+@triton.jit
+def _children(side: _Side, fitted: tl.tensor, node: tl.tensor, age: tl.tensor) -> tl.tuple:
+    """Loads a node's centroids from those that are stored at the subtree `fitted`."""
+    return load_children(side.centroids + fitted * _CENTROIDS * _FEATURES, side.biases + fitted * _CENTROIDS, node, age)
+
+
+@triton.jit
+def _rank_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor, level: tl.tensor, age: tl.tensor) -> None:
+    """Ranks a subtree's worth of tokens, for a level with too few nodes to fill the GPU."""
+    side, subtree = _choose_side(queries, keys, query_programs)
+    places = subtree.to(tl.int64) * _SUBTREE + tl.arange(0, _SUBTREE)
+    members, node = tl.load(side.members + places), subtree // side.subtrees
+    within, subtrees = subtree % side.subtrees, side.subtrees
+    for _ in range(level):
+        half = (subtrees + 1) // 2
+        turn = (within >= half).to(tl.int32)
+        node, within, subtrees = 2 * node + turn, within - turn * half, tl.where(turn == 1, subtrees - half, half)
+    root, fitted, _, _ = _locate(side.subtrees, node, level, age)
+    if subtrees > 1:
+        features, children = side.features + root * _SUBTREE * _FEATURES, _children(side, fitted, node, age)
+        tl.store(side.ranks + places, rank_by_preference(features, members, children, _BITS))
 
 
 @triton.jit
 def _split_kernel(
     queries: _Side, keys: _Side, query_programs: tl.tensor, level: tl.tensor, age: tl.tensor, cfg: tl.constexpr
 ) -> None:
-    """Ranks a node's tokens, finds the rank at which its children part, and moves the tokens to `spare`."""
+    """Moves a node's tokens to its children, in `spare`. It ranks them first, unless that is done."""
     side, node = _choose_side(queries, keys, query_programs)
     root, fitted, first, subtrees = _locate(side.subtrees, node, level, age)
     features, ranks = side.features + root * _SUBTREE * _FEATURES, side.ranks + first * _SUBTREE
@@ -205,37 +110,18 @@ def _split_kernel(
     if subtrees == 1:
         tl.store(target + tl.arange(0, _SUBTREE), tl.load(source + tl.arange(0, _SUBTREE)))
     elif subtrees > 1:
-        fit = _load_fit(side.centroids + fitted * _CENTROIDS * _FEATURES, side.biases + fitted * _CENTROIDS)
-        for start in tl.range(0, count, cfg.BLOCK_M, num_stages=cfg.STAGES):
-            tile = start + tl.arange(0, cfg.BLOCK_M)
-            members = tl.load(source + tile, tile < count, other=0)
-            scores = _preferences(_gather(features, members), fit, node & ((1 << age) - 1), age)
-            tl.store(ranks + tile, _ranks(scores, members >= 0, _BITS), tile < count)
-        tl.debug_barrier()
-
-        limit, room, step = count * 0, left, count * 0 + _RANKS
-        for _ in range(_BITS):
-            step //= 2
-            trial, below = limit + step, tl.zeros([cfg.BLOCK_N], tl.int32)
-            for start in range(0, count, cfg.BLOCK_N):
-                run = start + tl.arange(0, cfg.BLOCK_N)
-                below += (tl.load(ranks + run, run < count, other=_RANKS) < trial).to(tl.int32)
-            free = left - tl.sum(below)
-            limit, room = tl.where(free >= 0, trial, limit), tl.where(free >= 0, free, room)
-
-        lower, ties = count * 0, count * 0
-        for start in range(0, count, cfg.BLOCK_N):
-            places = start + tl.arange(0, cfg.BLOCK_N)[None, :]
-            rank = tl.load(ranks + places, places < count, other=_RANKS)
-            tokens = tl.load(source + places, places < count)
-            destinations, marks = _destinations(rank, places, limit, room, left, (lower, ties))
-            tl.store(target + destinations, tokens, places < count)
-            total = tl.sum(marks)
-            lower, ties = lower + (total & 0xFFFF), ties + (total >> 16)
+        if not cfg.RANKED:
+            children = _children(side, fitted, node, age)
+            for start in tl.range(0, count, cfg.BLOCK_M, num_stages=cfg.STAGES):
+                tile = start + tl.arange(0, cfg.BLOCK_M)
+                tl.store(ranks + tile, rank_by_preference(features, tl.load(source + tile), children, _BITS))
+            tl.debug_barrier()
+        partition(source, target, ranks, count, left, cfg.BLOCK_N)
 
 
 @triton.jit
 def _subtree_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor) -> None:
+    """Splits a subtree down to its leaves, by centroids fitted to all its tokens, and stores its part of the order."""
     side, program = _choose_side(queries, keys, query_programs)
     subtree, row, first = (
         program.to(tl.int64),
@@ -247,22 +133,16 @@ def _subtree_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor) -> N
     centroids, biases = side.centroids + subtree * _CENTROIDS * _FEATURES, side.biases + subtree * _CENTROIDS
     places = tl.arange(0, _SUBTREE)
 
-    _fit(features, members, ranks, centroids, biases)
-    fit = _load_fit(centroids, biases)
-    for level in tl.static_range(_LEVELS):
-        own, nodes = tl.load(members + places), places[:, None] // (_SUBTREE >> level)
-        scores = _preferences(_gather(features, own), fit, nodes, level)
-        tl.store(ranks + places, _ranks(scores, own >= 0, _SUBTREE_BITS))
-        _halve(members, ranks, 1 << level)
+    fit(features, members, ranks, centroids, biases, refine=True)
     own = tl.load(members + places)
     tl.store(order + first + places, side.start + tl.maximum(own, -1 - own), first + places < side.tokens)
 
     # A row's programs share out the slots after the video's tokens: holes, the context, and holes again.
     for start in range(side.tokens + first, side.slots, side.subtrees * _SUBTREE):
         context = start + places - side.video_slots
-        tokens = tl.where(context < side.start, context, context + side.tokens)
-        tokens = tl.where((context >= 0) & (tokens < side.length), tokens, -1)
-        tl.store(order + start + places, tokens, start + places < side.slots)
+        rest = tl.where(context < side.start, context, context + side.tokens)
+        rest = tl.where((context >= 0) & (rest < side.length), rest, -1)
+        tl.store(order + start + places, rest, start + places < side.slots)
 
 
 def _side(plan: Plan, trees: Trees) -> _Side:
@@ -275,26 +155,33 @@ def _side(plan: Plan, trees: Trees) -> _Side:
     return _Side(features, members, spare, ranks, centroids, biases, order, *sizes)
 
 
-def _split_settings(tokens: int, nodes: int) -> tuple[KernelConfig, int]:
-    """Returns the config and the warps for a level: wide programs for a few large nodes, and narrow ones for many."""
-    architecture = gpu.architecture()
-    if gpu.is_amd(architecture):
-        return kernel_config(BLOCK_M=256, BLOCK_N=1024, STAGES=1), 4
-    if tokens > 24 * nodes:
-        return kernel_config(BLOCK_M=1024, BLOCK_N=4096, STAGES=5 if architecture == "sm90" else 3), 16
-    return kernel_config(BLOCK_M=256, BLOCK_N=1024, STAGES=2), 4
+def _subtrees(sides: list[_Side]) -> tuple[int, int]:
+    """Returns the subtrees of all rows of both sides, and those of the queries alone."""
+    queries, keys = (len(side.members) * side.subtrees for side in sides)
+    return queries + keys, queries
+
+
+def _split_level(plan: Plan, sides: list[_Side], level: int, age: int) -> None:
+    query_nodes, key_nodes = (len(side.members) << level for side in sides)
+    nodes, tokens = query_nodes + key_nodes, max(side.subtrees for side in sides) * tree.SUBTREE >> level
+    if age == 0:
+        launch(plan, _fit_kernel, nodes, *sides, query_nodes, level, num_warps=2, num_stages=1)
+    if tokens > _TOKENS_TO_NODES * nodes:
+        subtrees, query_subtrees = _subtrees(sides)
+        launch(plan, _rank_kernel, subtrees, *sides, query_subtrees, level, age)
+        cfg, warps = kernel_config(RANKED=True, BLOCK_N=4096), 16
+    else:
+        stages = 1 if gpu.is_amd(gpu.architecture()) else 5
+        cfg, warps = kernel_config(RANKED=False, BLOCK_M=256, BLOCK_N=1024, STAGES=stages), 4
+    launch(plan, _split_kernel, nodes, *sides, query_nodes, level, age, cfg, num_warps=warps)
 
 
 def split(plan: Plan, queries: Trees, keys: Trees) -> None:
-    sides, rows = [_side(plan, queries), _side(plan, keys)], (len(queries.order), len(keys.order))
-    tokens = max(side.subtrees for side in sides) * tree.SUBTREE
-    for level, age in enumerate(tree.ages_by_level(tokens)):
-        nodes, query_nodes = sum(rows) << level, rows[0] << level
-        if age == 0:
-            launch(plan, _fit_kernel, nodes, *sides, query_nodes, level)
-        cfg, warps = _split_settings(tokens >> level, nodes)
-        launch(plan, _split_kernel, nodes, *sides, query_nodes, level, age, cfg, num_warps=warps)
+    sides = [_side(plan, queries), _side(plan, keys)]
+    for level, age in enumerate(tree.ages_by_level(max(side.subtrees for side in sides) * tree.SUBTREE)):
+        _split_level(plan, sides, level, age)
         sides = [side._replace(members=side.spare, spare=side.members) for side in sides]
-    programs = [count * side.subtrees for count, side in zip(rows, sides, strict=True)]
-    registers = {} if gpu.is_amd(gpu.architecture()) else {"maxnreg": 128}
-    launch(plan, _subtree_kernel, sum(programs), *sides, programs[0], **registers)
+    subtrees, query_subtrees = _subtrees(sides)
+    # One warp needs no reductions across warps, and with 168 registers an SM holds 12 subtrees.
+    registers = {} if gpu.is_amd(gpu.architecture()) else {"maxnreg": 168}
+    launch(plan, _subtree_kernel, subtrees, *sides, query_subtrees, num_warps=1, num_stages=1, **registers)
