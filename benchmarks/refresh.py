@@ -4,7 +4,7 @@ python -m benchmarks.refresh [NAME ...]
 
 The peers' rows need flash-attn-4 and fastvideo-kernel, and their real blocks need outputs/masks.safetensors, which
 `benchmarks.peers masks` writes. The rival's rows need comfy-kitchen, and their errors need outputs/bunny.safetensors,
-which `benchmarks.activations` writes.
+which `benchmarks.activations` writes. Uneven budgets need outputs/budgets.safetensors, from `benchmarks.bound error`.
 """
 
 import subprocess
@@ -21,6 +21,7 @@ BUNNY = "outputs/bunny.safetensors"
 
 # For each file of results, the commands that write it. Each has a process of its own, as some change global settings.
 COMMANDS = {
+    "bound": ["bound time", "bound videos"],
     "bsa": ["bsa"],
     "calls": ["calls"],
     "lengths": ["lengths time", "lengths plot docs/images/lengths.png"],

@@ -101,6 +101,14 @@ def scores(q, k, v, choice, block, key_mask, query_mask, by_risk):
     return rows @ shares @ columns.mT
 
 
+def probe_squares(outputs, choice, slots):
+    """[B, H, draws, parts, outputs]: the square of each output, in each probe's row and its part's 32 channels."""
+    is_probe = slots[..., None] == choice.query_slots[:, :, None, None]
+    parts = torch.arange(slots.shape[3], device=slots.device)
+    is_measured = torch.arange(outputs[0].shape[3], device=slots.device) // 32 == parts[:, None]
+    return torch.einsum("bhnps,pd,lbshd->bhnpl", is_probe.double(), is_measured.double(), torch.stack(outputs) ** 2)
+
+
 def scene(device="cpu"):
     """4,096 tokens of 24 kinds, with 2 heads of 128."""
     generator = torch.Generator().manual_seed(0)

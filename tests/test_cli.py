@@ -113,6 +113,7 @@ CHANGED = [
     {"type": "dense", "precision": "8bit"},
     {"type": "cluster", "sparsity": 0.6, "block": 64, "correction": "yes", "reuse": 2},
     {"type": "cluster", "cdf_threshold": "40%", "fill": "none", "precision": "8bit"},
+    {"type": "cluster", "max_error": "50%"},
     {"type": "topk", "top_k": 3, "chunk": [2, 4, 8], "causal": True, "normalizer": "softpick"},
     {"type": "softpick", "eps": "1e-2", "causal": True},
     {"type": "tile", "window": [1, 2, 1], "chunk": [2, 4, 8]},

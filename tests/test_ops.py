@@ -25,6 +25,7 @@ DEFAULTS = {"dense": vidattn.attention} | {name: vidattn.build({"type": name}) f
 EXTRAS = [vidattn.build({"type": "cluster", **more}) for more in ({"correction": True}, {"precision": "8bit"})]
 OTHERS = {
     "correction": {"type": "cluster", "sparsity": 0.6, "block": 64, "correction": True},
+    "bound": {"type": "cluster", "max_error": 0.4, "block": 64},
     "fill": {"type": "bsa", "sparsity": 0.6, "chunk": [4, 4, 4], "fill": "centroids"},
     "tile": {"type": "tile", "window": [1, 1, 1], "chunk": [4, 4, 4]},
     "radial": {"type": "radial", "band": 0.2, "chunk": [4, 4, 4]},

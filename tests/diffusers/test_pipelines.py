@@ -76,7 +76,8 @@ def test_every_preset_generates(preset):
 def test_a_run_of_four_steps_gets_one_of_warm_up(preset):
     layer = vidattn.AttentionSchedule(preset, layers=2)[1]
     variants = [layer.choose(Step(step, 4)).variant(75_600) for step in range(4)]
-    assert [isinstance(variant, vidattn.variants.Dense) for variant in variants] == [True, False, False, False]
+    warm_up = [getattr(x, "max_error", None) == 0.025 or isinstance(x, vidattn.variants.Dense) for x in variants]
+    assert warm_up == [True, False, False, False]
 
 
 def test_the_default_is_stock_on_a_short_video_and_sparse_on_a_long_one():

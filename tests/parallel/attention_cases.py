@@ -129,6 +129,7 @@ for name in [name for name in BUILT_IN if name != "vsa"]:
     add(f"{name}-five-heads", "ulysses", config, (3,), tensors=sized(heads=5, batch=1, value_size=value_size))
     add(f"{name}-grouped-masked", "ulysses", config, (2, 4), **GROUPED)
 add("causal-topk", "ulysses", SMALL["topk"] | {"causal": True}, (3,))
+add("bounded-cluster", "ulysses", {"type": "cluster", "max_error": 0.4, "block": 64}, (2,), **GROUPED)
 add("corrected-cluster", "ulysses", SMALL["cluster"] | {"correction": True}, (2,))
 for method in ("ring", "both"):
     add("cluster-grouped-masked", method, SMALL["cluster"] | {"correction": True}, (3,), **GROUPED)

@@ -44,7 +44,7 @@ _FRACTION = {"type": "number", "minimum": 0, "maximum": 1}
 _UP_TO_100_PERCENT = r"(?=\+?0*(100(\.0*)?|\d{0,2}(\.\d*)?)\s*%)" + spellings.PERCENT
 _UP_TO_1 = r"(?=\+?0*(1(\.0*)?|\.\d*)?\s*$)" + spellings.FLOAT
 _SHARE = [_FRACTION, _text(f"{_UP_TO_100_PERCENT}|{_UP_TO_1}")]
-_NUMBERS = {"sparsity": _SHARE, "cdf_threshold": _SHARE}
+_NUMBERS = {"sparsity": _SHARE, "cdf_threshold": _SHARE, "max_error": _SHARE}
 
 
 def _forms(key: str, value: Schema) -> list[Schema]:

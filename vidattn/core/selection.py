@@ -46,7 +46,7 @@ class Selection(NamedTuple):
             sparsity = 0.875 if cdf_threshold is None else None
         if sparsity is None and cdf_threshold is None:
             raise ValueError("sparsity and cdf_threshold cannot both be None")
-        return cls(_share("sparsity", sparsity, 0.875), _share("cdf_threshold", cdf_threshold, 0.9))
+        return cls(optional_share("sparsity", sparsity, 0.875), optional_share("cdf_threshold", cdf_threshold, 0.9))
 
     def quota(self, rows: int, columns: int) -> Quota:
         """Returns the quota for a video of so many query and key blocks. With nothing to skip, it has no rows."""
@@ -60,7 +60,8 @@ class Selection(NamedTuple):
         return Quota(rows if count < columns else 0, columns, count, share)
 
 
-def _share(name: str, value: float | None, example: float) -> float | None:
+def optional_share(name: str, value: float | None, example: float) -> float | None:
+    """Returns the key `name` as None or as a number from 0 to 1, or refuses it."""
     if value is not None:
         value = as_number(name, value)
         if not 0 <= value <= 1:

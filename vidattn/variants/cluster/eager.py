@@ -14,6 +14,10 @@ from vidattn.core.grid import Grid
 from vidattn.variants.cluster import centroids as constants
 from vidattn.variants.cluster import correction
 from vidattn.variants.cluster.centroids import ALWAYS, KEY_BLOCK, LAST, NEVER, Centroids, Keys, MeanQuery
+from vidattn.variants.cluster.eager_bound import draw_probes as draw_probes
+from vidattn.variants.cluster.eager_bound import interpolate_counts as interpolate_counts
+from vidattn.variants.cluster.eager_bound import make_levels as make_levels
+from vidattn.variants.cluster.eager_bound import measure_errors as measure_errors
 from vidattn.variants.cluster.tree import LEAF, Leaves
 
 _SCORES = 2**23  # of leaves and groups, at one time
@@ -55,8 +59,11 @@ def scores(plan: Plan, queries: Leaves, keys: Centroids, video: tuple[int, int],
     plan.call(_scores, queries, keys, video, scale, into)
 
 
-def keep_best(plan: Plan, scores: Tensor, count: int, keep: Tensor) -> None:
-    """Marks the `count` best pairs of each head, or all that may be kept. Of equal ones, the first are taken."""
+def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
+    """Marks the `count` best pairs of each head, or all that may be kept. Of equal ones, the first are taken.
+
+    A tensor, int64 [B, H], gives each head a count of its own.
+    """
     plan.call(_keep_best, scores, count, keep)
 
 
@@ -153,8 +160,9 @@ def _scores(queries: Leaves, keys: Centroids, video: tuple[int, int], scale: flo
         into[:, :, rows, :columns] = bits.masked_fill(best, ALWAYS)
 
 
-def _keep_best(scores: Tensor, count: int, keep: Tensor) -> None:
-    for head, kept in zip(scores.flatten(2).flatten(0, 1), keep.flatten(2).flatten(0, 1), strict=True):
-        limit = head.kthvalue(len(head) + 1 - count).values.clamp(min=LAST)
+def _keep_best(scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
+    counts = torch.as_tensor(count, device=scores.device).expand(scores.shape[:2]).flatten()
+    for head, own, kept in zip(scores.flatten(2).flatten(0, 1), counts, keep.flatten(2).flatten(0, 1), strict=True):
+        limit = head.sort(descending=True).values.take_along_dim(own[None] - 1, 0).clamp(min=LAST)
         above, tied = head > limit, head == limit
-        kept.copy_(above | (tied & (tied.cumsum(0) <= count - above.sum())))
+        kept.copy_(above | (tied & (tied.cumsum(0) <= own - above.sum())))

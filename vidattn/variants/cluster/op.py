@@ -28,6 +28,7 @@ class ClusterCall(NamedTuple):
     exact_rows: int  # the queries that also attend densely, for the correction
     corrects: bool  # The op applies the correction itself, which has no gradient. Otherwise its caller does.
     masks_queries: bool  # The key mask also hides queries from the selection and from the correction's fit.
+    max_error: float | None
 
     @property
     def query_mask(self) -> Tensor | None:
@@ -35,7 +36,7 @@ class ClusterCall(NamedTuple):
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.selection, self.blocking)
+        return Budget(self.selection, self.blocking, self.max_error)
 
 
 class ReusingCall(NamedTuple):
@@ -85,8 +86,9 @@ def _exact_call(plan: Plan, call: ClusterCall, rows: Tensor) -> band.BandCall:
 
 def _attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended) -> None:
     q, blocking, layout = call.inputs.q, call.blocking, _layout(call, orders, into)
-    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, into.blocks, into.weighting)
-    select(plan, call.budget, pooled.queries, pooled.centroids, layout)
+    probed = call.max_error is not None
+    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, into.blocks, into.weighting, probed)
+    select(plan, call.budget, q, call.query_mask, pooled, layout)
     blocks.forward(plan, q, pooled.permuted, blocking, layout, into.blocks)
     if call.exact_rows:
         rows = sample(plan, call.exact_rows, blocking.queries.grid.tokens, blocking.queries.grid.start)

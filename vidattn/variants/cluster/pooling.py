@@ -28,6 +28,7 @@ class Weighting(NamedTuple):
 
 class Pooled(NamedTuple):
     queries: Leaves
+    keys: Keys
     centroids: Centroids
     permuted: Permuted
 
@@ -52,8 +53,9 @@ def pool(
     orders: Orders,
     into: BlockResult,
     weighting: Weighting,
+    probed: bool,
 ) -> Pooled:
-    """Fills `weighting`, and all of `into` but its output."""
+    """Fills `weighting`, and all of `into` but its output. A `probed` call permutes k and v even in 8 bits."""
     (q, k, v, key_mask), passes, slots = inputs, passes_of(plan), blocking.keys.slots
     passes.average_queries(plan, q, query_mask, _drawn(plan, blocking), weighting.query)
     if blocking.fill and not blocking.eight_bit:
@@ -61,7 +63,10 @@ def pool(
     else:
         rows = [blocks.empty_means(plan, x, slots // LEAF, x.dtype) for x in (k, v)]
     centroids = Centroids(rows[0], rows[1], weighting.bias, plan.empty_like(weighting.bias))
-    keys = Keys(k, v, orders.keys, into.occupancy, *((None, None) if blocking.eight_bit else (into.k, into.v)))
+    keys = Keys(k, v, orders.keys, into.occupancy, into.k, into.v)
+    if blocking.eight_bit:
+        k_rows, v_rows = (blocks.empty_means(plan, x, slots, x.dtype) if probed else None for x in (k, v))
+        keys = keys._replace(k_rows=k_rows, v_rows=v_rows)
     passes.make_centroids(plan, keys, key_mask, weighting.query, blocking.softmax.scale, centroids)
 
     sizes = blocking.queries.block, LEAF
@@ -75,7 +80,7 @@ def pool(
             eight_bit = eight_bit._replace(key_centroids=centroids.k, value_centroids=centroids.v)
         jobs, permuted = [key_job, value_job, *jobs], Permuted(k, v, eight_bit, None)
     backend_of(plan).permute_and_pool(plan, *jobs)
-    return Pooled(leaves, centroids, permuted)
+    return Pooled(leaves, keys, centroids, permuted)
 
 
 def backward(

@@ -1,5 +1,6 @@
 """Chooses the pairs of blocks that a `cluster` call computes exactly."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from vidattn.core.layouts import Blocks
 from vidattn.core.order import cdiv
 from vidattn.core.selection import Quota, Selection
 from vidattn.ops.blocks import Blocking
-from vidattn.variants.cluster.centroids import SCORE_CHUNK, Centroids
+from vidattn.variants.cluster.bound import needed_pairs
+from vidattn.variants.cluster.centroids import SCORE_CHUNK
 from vidattn.variants.cluster.order import passes_of
-from vidattn.variants.cluster.tree import Leaves
+from vidattn.variants.cluster.pooling import Pooled
+from vidattn.variants.cluster.probes import Target, Trial
 
 _MASSES = 2**23  # of block pairs, at one time
 
@@ -24,6 +27,7 @@ class Budget(NamedTuple):
 
     selection: Selection
     blocking: Blocking
+    max_error: float | None
 
     @property
     def video(self) -> tuple[int, int]:
@@ -37,19 +41,30 @@ class Budget(NamedTuple):
     @property
     def is_shared(self) -> bool:
         """Tells whether a head's query blocks share one budget. Otherwise each has its own, and goes by mass."""
-        return self.blocking.fill and self.selection.cdf_threshold is None
+        return self.max_error is not None or (self.blocking.fill and self.selection.cdf_threshold is None)
+
+    @property
+    def context_pairs(self) -> int:
+        """Returns the pairs that are always kept, as one of their blocks lies outside the video."""
+        return self.blocking.queries.blocks * self.blocking.keys.blocks - math.prod(self.video)
+
+    @property
+    def shared_pairs(self) -> int:
+        """Returns the pairs that `sparsity` gives a head, with those of the context."""
+        return self.context_pairs + max(self.video[0], self.selection.quota(1, math.prod(self.video)).top)
 
     @property
     def max_pairs(self) -> int:
         """Returns a bound on the pairs that a head keeps, with those of the context."""
-        (rows, columns), blocks = self.video, (self.blocking.queries.blocks, self.blocking.keys.blocks)
-        if not self.is_shared:
-            return self.quota.max_pairs(*blocks)
-        return blocks[0] * blocks[1] - rows * columns + max(rows, self.selection.quota(1, rows * columns).top)
+        blocks = self.blocking.queries.blocks, self.blocking.keys.blocks
+        if self.max_error is not None:
+            return math.prod(blocks)
+        return self.shared_pairs if self.is_shared else self.quota.max_pairs(*blocks)
 
 
-def select(plan: Plan, budget: Budget, queries: Leaves, keys: Centroids, layout: Blocks) -> None:
+def select(plan: Plan, budget: Budget, q: Tensor, query_mask: Tensor | None, pooled: Pooled, layout: Blocks) -> None:
     """Fills `layout.keep`."""
+    queries, keys = pooled.queries, pooled.centroids
     passes, quota, keep, scale = passes_of(plan), budget.quota, layout.keep, budget.blocking.softmax.scale
     batch, heads, query_blocks, key_blocks = keep.shape
     if not quota.rows:
@@ -58,8 +73,16 @@ def select(plan: Plan, budget: Budget, queries: Leaves, keys: Centroids, layout:
         pairs = query_blocks * key_blocks
         scores = plan.empty((batch, heads, cdiv(pairs, SCORE_CHUNK) * SCORE_CHUNK), torch.int16)
         scores = scores[:, :, :pairs].unflatten(2, keep.shape[2:])
+        if not budget.blocking.fill:  # Dropping a block errs by its mass alone.
+            plan.call(Tensor.fill_, keys.risk, 1)
         passes.scores(plan, queries, keys, budget.video, scale, scores)
-        passes.keep_best(plan, scores, budget.max_pairs, keep)
+        count: int | Tensor = budget.shared_pairs
+        if budget.max_error is not None:
+            assert pooled.keys.k_rows is not None and pooled.keys.v_rows is not None
+            trial = Trial(q, pooled.keys.k_rows, pooled.keys.v_rows, keys, scores, layout)
+            target = Target(budget.max_error, budget.shared_pairs, budget.context_pairs)
+            count = needed_pairs(plan, trial, query_mask, queries, budget.blocking, target)
+        passes.keep_best(plan, scores, count, keep)
     else:
         parts = queries.sizes.shape[2] // query_blocks
         for rows in settings.slabs(quota.rows, batch * heads * quota.columns, _MASSES):

@@ -7,7 +7,7 @@ from vidattn.core.checks import check_inference
 from vidattn.core.grid import Grid, Grids, or_whole, same_grid
 from vidattn.core.order import SerpentineOrder
 from vidattn.core.precision import Precision, as_precision, check_precision
-from vidattn.core.selection import UNSET, Fill, Selection, has_fill
+from vidattn.core.selection import UNSET, Fill, Selection, has_fill, optional_share
 from vidattn.core.softmax import Softmax, with_positive_scale
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking
@@ -36,7 +36,7 @@ class Cluster(Attention):
     """Similar queries share a block, and so do similar keys. Attention is exact where a centroid would err most.
 
     Args:
-        sparsity: the share of keys that a head skips. 0.875 by default, unless `cdf_threshold` is given alone.
+        sparsity: the share of keys that a head skips. 0.875 by default, unless `cdf_threshold` or `max_error` is given.
         cdf_threshold: each query block keeps its heaviest keys while their share of its attention stays within this.
         block: the queries in a block: 64, 128 or 256. Keys are kept in runs of 64.
         fill: `centroids` lets each 32 skipped keys join the softmax as one key, their weighted mean. None drops them.
@@ -44,6 +44,8 @@ class Cluster(Attention):
         precision: `8bit` computes in int8 and fp8, for inference, and `auto` does where that is faster and needs no
             gradient. None keeps the inputs' dtype.
         reuse: the calls that share one ordering, for inference. A pipeline orders afresh for each video.
+        max_error: each head keeps as few keys as hold its relative error at this, as estimated on probe queries in
+            each call. With `sparsity`, the larger count is kept.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Cluster(Attention):
         correction: bool = False,
         precision: Precision = None,
         reuse: int = 1,
+        max_error: float | None = None,
     ) -> None:
         super().__init__()
         if block not in (64, 128, 256):
@@ -62,7 +65,11 @@ class Cluster(Attention):
         if reuse < 1:
             raise ValueError(f"reuse must be at least 1 call, got {reuse}")
         self.order_cache = OrderCache(reuse) if reuse > 1 else None
-        self.selection = Selection.of(sparsity, cdf_threshold)
+        self.max_error = optional_share("max_error", max_error, 0.1)
+        if max_error is not None and cdf_threshold is not None:
+            raise ValueError("max_error and cdf_threshold cannot both be given: each sets the keys to keep")
+        by_error_alone = max_error is not None and (sparsity is UNSET or sparsity is None)
+        self.selection = Selection(None, None) if by_error_alone else Selection.of(sparsity, cdf_threshold)
         self.block, self.fill, self.correction = block, has_fill(fill), correction
         self.precision = as_precision(precision, block)
 
@@ -75,7 +82,8 @@ class Cluster(Attention):
         padded = key_mask is not None and q.shape[1] == k.shape[1] and same_grid(grid, key_grid)
         fused = self.correction and v.shape[3] <= MAX_FUSED_HEAD_SIZE and not _may_need_gradient(q, k, v)
         exact_rows = EXACT_ROWS if self.correction else 0
-        call = ClusterCall(Inputs(q, k, v, key_mask), blocking, self.selection, exact_rows, bool(fused), padded)
+        options = self.selection, exact_rows, bool(fused), padded, self.max_error
+        call = ClusterCall(Inputs(q, k, v, key_mask), blocking, *options)
         cache = self.order_cache
         exact, _, rows, out = (cluster_op(call) if cache is None else reusing_op(ReusingCall(call, cache.handle)))[:4]
         return out if fused or not self.correction else corrected(out, exact, rows, grid, key_mask if padded else None)
@@ -90,4 +98,5 @@ class Cluster(Attention):
 
     def extra_repr(self) -> str:
         options = f"fill={self.fill}, correction={self.correction}, precision={self.precision}"
-        return f"{self.selection}, block={self.block}, {options}"
+        bound = "" if self.max_error is None else f", max_error={self.max_error}"
+        return f"{self.selection}, block={self.block}, {options}{bound}"

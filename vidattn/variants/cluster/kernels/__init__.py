@@ -3,7 +3,22 @@
 from vidattn.variants.cluster.kernels.budget import keep_best
 from vidattn.variants.cluster.kernels.centroids import key_grads, make_centroids
 from vidattn.variants.cluster.kernels.correction import correct
+from vidattn.variants.cluster.kernels.errors import measure_errors
+from vidattn.variants.cluster.kernels.levels import interpolate_counts, make_levels
 from vidattn.variants.cluster.kernels.masses import masses, scores
 from vidattn.variants.cluster.kernels.mean_query import average_queries
+from vidattn.variants.cluster.kernels.probes import draw_probes
 
-__all__ = ["average_queries", "correct", "keep_best", "key_grads", "make_centroids", "masses", "scores"]
+__all__ = [
+    "average_queries",
+    "correct",
+    "draw_probes",
+    "interpolate_counts",
+    "keep_best",
+    "key_grads",
+    "make_centroids",
+    "make_levels",
+    "masses",
+    "measure_errors",
+    "scores",
+]

@@ -23,29 +23,45 @@ def _load_chunk(scores: tl.tensor, size: tl.tensor, first: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _guess_limit(scores: tl.tensor, size: tl.tensor, count: tl.tensor) -> tl.tensor:
-    draws = tl.arange(0, _SAMPLE).to(tl.int64)
-    drawn = tl.load(scores + (draws * size + draws * draws * _JITTER % size) // _SAMPLE)
-    limit, wanted = 0, (tl.cast(count, tl.int64) * _SAMPLE // size).to(tl.int32)
+def count_from(scores: tl.tensor, size: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Counts a head's scores that reach `limit`."""
+    counts = tl.zeros([_CHUNK], tl.int32)
+    for first in tl.range(0, size, _CHUNK, num_stages=3):
+        counts += (_load_chunk(scores, size, first) >= limit).to(tl.int32)
+    return tl.sum(counts.to(size.dtype))
+
+
+@triton.jit
+def nth_best(sample: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """Returns the highest limit that `rank` of the sample's scores reach."""
+    limit = 0
     for bit in range(15):
         trial = limit + (1 << (14 - bit))
-        limit = tl.where(tl.sum((drawn >= trial).to(tl.int32)) >= wanted, trial, limit)
+        limit = tl.where(tl.sum((sample >= trial).to(tl.int32)) >= rank, trial, limit)
     return limit
 
 
 @triton.jit
-def _keep_best_kernel(scores: tl.tensor, stride: tl.tensor, keep: tl.tensor, size: tl.tensor, count: tl.tensor) -> None:
+def _guess_limit(scores: tl.tensor, size: tl.tensor, count: tl.tensor) -> tl.tensor:
+    draws = tl.arange(0, _SAMPLE).to(tl.int64)
+    drawn = tl.load(scores + (draws * size + draws * draws * _JITTER % size) // _SAMPLE)
+    return nth_best(drawn, (tl.cast(count, tl.int64) * _SAMPLE // size).to(tl.int32))
+
+
+@triton.jit
+def _keep_best_kernel(
+    scores: tl.tensor, stride: tl.tensor, keep: tl.tensor, size: tl.tensor, count: tl.tensor, by_head: tl.constexpr
+) -> None:
     head = tl.program_id(0).to(tl.int64)
+    if by_head:
+        count = tl.load(count + head).to(size.dtype)
     scores, keep = scores + head * stride, keep + head * size
     # The limit is `low` or more, and under `high`, from which on there are `above` scores.
-    trial, above = _guess_limit(scores, size, count), count * 0
+    trial, above = _guess_limit(scores, size, count), size * 0
     reach, low, high = 8, trial * 0 + _LAST, trial * 0 + _ALWAYS + 1
     while high - low > 1:
         trial = tl.where((low < trial) & (trial < high), trial, (low + high) // 2)
-        counts = tl.zeros([_CHUNK], tl.int32)
-        for first in tl.range(0, size, _CHUNK, num_stages=3):
-            counts += (_load_chunk(scores, size, first) >= trial).to(tl.int32)
-        found = tl.sum(counts.to(count.dtype))
+        found = count_from(scores, size, trial)
         enough = found >= count
         low, high, above = tl.where(enough, trial, low), tl.where(enough, high, trial), tl.where(enough, above, found)
         trial, reach = trial + tl.where(enough, reach, -reach), 2 * reach
@@ -61,7 +77,7 @@ def _keep_best_kernel(scores: tl.tensor, stride: tl.tensor, keep: tl.tensor, siz
         room -= ties
 
 
-def keep_best(plan: Plan, scores: Tensor, count: int, keep: Tensor) -> None:
+def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
     batch, heads, rows, columns = keep.shape
     launch(
         plan,
@@ -72,5 +88,6 @@ def keep_best(plan: Plan, scores: Tensor, count: int, keep: Tensor) -> None:
         keep,
         rows * columns,
         count,
+        isinstance(count, Tensor),
         num_warps=16,
     )
