@@ -69,6 +69,8 @@ def _hasten_interpreter():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
+    # It computes a check for overflow at each integer operation, and discards it unless debugging is on.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
 
 def on_kernels(portable=True):
