@@ -37,7 +37,6 @@ from vidattn.variants.cluster.centroids import KEY_BLOCK
 
 BOUNDS = (0.05, 0.1)
 TOKENS, HEADS = math.prod(quality.TIMED_GRID), quality.TIMED_HEADS
-PRESETS, TUNINGS = ("auto", "fast", "bounded"), 4
 Config = Mapping[str, Any]
 
 
@@ -124,24 +123,23 @@ def generate(pipe: Any, config: Config, prompts: list[str], seed: int) -> tuple[
     return frames, statistics.fmean(call.kept for call in calls if call.side is None)
 
 
-def factor_for(pipe: Any, share: float) -> float:
-    """Returns the factor on the bounds of `bounded` at which it keeps this share, on a few prompts."""
-    low, high = 1 / 8, 4.0
-    for _ in range(8):
-        middle = math.sqrt(low * high)
-        _, kept = generate(pipe, any_size("bounded", middle), tune.PROMPTS[::13], 0)
-        low, high = (low, middle) if kept <= share else (middle, high)
-    return high
+def factor_for(pipe: Any, share: float, prompts: list[str]) -> float:
+    """Returns the factor on the bounds of `bounded` at which it keeps about this share, which falls as its inverse."""
+    factor = 1.0
+    for _ in range(3):
+        factor *= generate(pipe, any_size("bounded", factor), prompts, 0)[1] / share
+    return factor
 
 
 def videos(args: argparse.Namespace) -> None:
     """Each tuning sees one prompt, with another seed. The gain is over the first config of the same share."""
     pipe, prompts = tune.demo_pipeline(), random.Random(0).sample(tune.PROMPTS, args.count)
-    with torch.autocast(pipe.device.type, torch.float16), mock.patch.object(Calibrator, "_costs", tune.kept_shares):
+    autocast = torch.autocast("cuda", torch.float16) if pipe.device.type == "cuda" else contextlib.nullcontext()
+    with autocast, mock.patch.object(Calibrator, "_costs", tune.kept_shares):
         calibrate = partial(vidattn.tune, pipe, candidates=[x | {"precision": None} for x in map(dict, DEFAULTS)])
         tunings = [
             calibrate(prompt, generator=torch.Generator().manual_seed(seed), progress=False)
-            for seed, prompt in enumerate(prompts[:TUNINGS])
+            for seed, prompt in enumerate(prompts[: args.tunings])
         ]
         dense, _ = generate(pipe, {"type": "dense"}, prompts, 100)
 
@@ -149,17 +147,18 @@ def videos(args: argparse.Namespace) -> None:
             frames, shares = zip(*(generate(pipe, config, prompts, 100) for config in configs), strict=True)
             return np.mean([list(map(tune.psnr, own, dense)) for own in frames], 0), statistics.fmean(shares)
 
-        for preset in PRESETS:
+        for preset in args.presets:
             base, share = measure(any_size(preset))
             found = {preset: (base, share), "tuned": measure(*(tune.keeping(tuning, share) for tuning in tunings))}
             factors = {}
             if preset != "bounded":
-                factors["bounded"] = factor_for(pipe, share)
+                factors["bounded"] = factor_for(pipe, share, prompts[::4])
                 found["bounded"] = measure(any_size("bounded", factors["bounded"]))
             for name, (psnr, kept) in found.items():
                 gain = psnr - base
                 row = {"kept": kept, "PSNR": psnr.mean(), "worst PSNR": psnr.min(), "gain": gain.mean()}
                 row |= {"+-": gain.std(ddof=1) / len(gain) ** 0.5, "factor": factors.get(name, 1)}
+                row |= {"videos": args.count, "tunings": args.tunings}
                 save("bound", {f"share of {preset}: {name}": row})
 
 
@@ -171,6 +170,8 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--budgets", type=Path, default=Path("outputs/budgets.safetensors"))
     parser.add_argument("--count", type=int, default=24, help="of videos")
+    parser.add_argument("--tunings", type=int, default=4)
+    parser.add_argument("--presets", nargs="+", default=["auto", "fast", "bounded"], help="whose shares to compare at")
     args = parser.parse_intermixed_args()
     if args.part == "error" and not args.files:
         parser.error("error needs a file")
