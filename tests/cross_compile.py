@@ -145,6 +145,7 @@ CASES = {
     "8bit-dense": partial(forward_only, bsa(precision="8bit", sparsity=0), 128),
     "8bit-fill": partial(forward_only, bsa(precision="8bit", fill="centroids"), 128),
     "8bit-cluster": partial(forward_only, cluster(precision="8bit"), 128),
+    "8bit-bound": partial(forward_only, cluster(precision="8bit", max_error=0.1), 128),
     "8bit-chunk-64": partial(forward_only, bsa(precision="8bit", chunk=(4, 4, 4)), 128),
     "tile-128": partial(both_ways, vidattn.build({"type": "tile"}), 128),
     "lengths": partial(many_lengths, bsa()),

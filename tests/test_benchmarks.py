@@ -91,7 +91,7 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
     "command",
     [
         *("bsa", "calls", "older_gpus", "refresh", "runs", "zoo", "wan", "tune wan"),
-        *("quality time", "lengths time", "peers time", "rival time"),
+        *("bound time", "quality time", "lengths time", "peers time", "rival time"),
     ],
 )
 def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
