@@ -81,7 +81,10 @@ def _note_sdpa(out: Tensor) -> None:
         _add(out.device, Pass("sdpa", out.shape[1]))
 
 
-torch.library.custom_op("vidattn::note_sdpa", _note_sdpa, mutates_args=()).register_fake(lambda out: None)
+# Not a `custom_op`, whose wrappers would cost a short video's host several times as much.
+torch.library.define("vidattn::note_sdpa", "(Tensor out) -> ()")
+torch.library.impl("vidattn::note_sdpa", "default", _note_sdpa)
+torch.library.register_fake("vidattn::note_sdpa", lambda out: None)
 _note_sdpa_op = torch.fx.node.has_side_effect(torch.ops.vidattn.note_sdpa.default)
 
 
