@@ -82,6 +82,21 @@ def test_a_registered_model_runs_the_variants(kind, launches):
     assert fingerprint(model) == before
 
 
+def test_a_size_rule_counts_the_tokens_of_a_layer_that_takes_them_first(launches):
+    class TokensFirst(Processor):
+        def __call__(self, attention, x):
+            return super().__call__(attention, x.transpose(0, 1)).transpose(0, 1)
+
+    model, inputs = _plain()
+    for layer in model.layers:
+        layer.processor = TokensFirst()
+        layer.register_forward_pre_hook(lambda _, args: args[0].transpose(0, 1))
+        layer.register_forward_hook(lambda *rest: rest[2].transpose(0, 1))
+    vidattn.apply(model, {"attention": SPARSE, "overrides": [{"tokens": {"below": 10}, "attention": "dense"}]})
+    run(model, inputs)
+    assert launches.take() == {"forward": 2}
+
+
 def test_a_registration_comes_before_the_built_in_row():
     model, inputs = tiny_models.wan()
     vidattn.register_model(type(model), layers=lambda model: [model.blocks[1].attn1], grid=lambda *_: (1, 4, 6))

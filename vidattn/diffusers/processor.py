@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from vidattn.core.torch_internals import SDPA, in_backward
 from vidattn.diffusers.backend import is_plain_dense
-from vidattn.diffusers.forward import Forward, LayerState
+from vidattn.diffusers.forward import Forward, LayerState, grid_from_shape
 from vidattn.diffusers.internals import StockSettings, native_view, unfused_processors
 from vidattn.diffusers.mounts import mount, mounted
 from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
@@ -74,8 +74,9 @@ class Runner(nn.Module):
         lengths, variant = state.choice.by_length[0]
         if self.stock is None or state.parallel is not None or self.quirks not in _PLAIN_QUIRKS:
             return False
-        # A layer has no more queries than all its inputs have tokens.
+        # A layer has no more queries than all its inputs have tokens. The grid counts them in any other layout.
         tokens = sum(x.shape[-2] for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1)
+        tokens = max(tokens, grid_from_shape(state.grid).tokens)
         return lengths.above is None and lengths.holds(tokens) and is_plain_dense(variant)
 
     def _run_variant(
