@@ -123,10 +123,10 @@ def generate(pipe: Any, config: Config, prompts: list[str], seed: int) -> tuple[
     return frames, statistics.fmean(call.kept for call in calls if call.side is None)
 
 
-def factor_for(pipe: Any, share: float, prompts: list[str]) -> float:
+def factor_for(pipe: Any, share: float, prompts: list[str], rounds: int) -> float:
     """Returns the factor on the bounds of `bounded` at which it keeps about this share, which falls as its inverse."""
     factor = 1.0
-    for _ in range(3):
+    for _ in range(rounds):
         factor *= generate(pipe, any_size("bounded", factor), prompts, 0)[1] / share
     return factor
 
@@ -152,7 +152,7 @@ def videos(args: argparse.Namespace) -> None:
             found = {preset: (base, share), "tuned": measure(*(tune.keeping(tuning, share) for tuning in tunings))}
             factors = {}
             if preset != "bounded":
-                factors["bounded"] = factor_for(pipe, share, prompts[::4])
+                factors["bounded"] = factor_for(pipe, share, prompts[::4], args.rounds)
                 found["bounded"] = measure(any_size("bounded", factors["bounded"]))
             for name, (psnr, kept) in found.items():
                 gain = psnr - base
@@ -170,6 +170,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--budgets", type=Path, default=Path("outputs/budgets.safetensors"))
     parser.add_argument("--count", type=int, default=24, help="of videos")
+    parser.add_argument("--rounds", type=int, default=8, help="of the search for the bounds that keep a share")
     parser.add_argument("--tunings", type=int, default=4)
     parser.add_argument("--presets", nargs="+", default=["auto", "fast", "bounded"], help="whose shares to compare at")
     args = parser.parse_intermixed_args()
