@@ -131,6 +131,7 @@ for name in [name for name in BUILT_IN if name != "vsa"]:
 add("causal-topk", "ulysses", SMALL["topk"] | {"causal": True}, (3,))
 add("bounded-cluster", "ulysses", {"type": "cluster", "max_error": 0.4, "block": 64}, (2,), **GROUPED)
 add("corrected-cluster", "ulysses", SMALL["cluster"] | {"correction": True}, (2,))
+add("bounded-cluster", "ring", {"type": "cluster", "max_error": 0.3, "block": 64}, (2,))
 for method in ("ring", "both"):
     add("cluster-grouped-masked", method, SMALL["cluster"] | {"correction": True}, (3,), **GROUPED)
 

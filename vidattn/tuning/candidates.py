@@ -42,8 +42,8 @@ def as_candidates(given: Sequence[Mapping[str, Any]] | None) -> tuple[Candidate,
 
 
 def _candidate(attention: Any, place: Place) -> Candidate:
-    selection = getattr(build_at(attention, place), "selection", None)
-    plain = plain_variant(attention, place)
+    variant, plain = build_at(attention, place), plain_variant(attention, place)
+    selection = getattr(variant, "selection", None) if getattr(variant, "max_error", None) is None else None
     if isinstance(selection, Selection) and selection.sparsity is not None and selection.cdf_threshold is None:
         return Candidate(plain, 1 - selection.sparsity)
     return Candidate(plain, math.nan)
