@@ -12,7 +12,7 @@ from tests import oracle
 from tests.conftest import older_gpu, on_kernels
 from tests.oracle import bsa_allowed, chunk_labels, inputs
 from vidattn import Grid
-from vidattn.core.settings import current, override
+from vidattn.core.settings import override
 
 
 @pytest.fixture(params=["eager", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm80", "sm89", "native"))])
@@ -130,10 +130,10 @@ def test_cluster(device):
     assert 0 < error(eight_bit(type="cluster")(*tensors), vidattn.build({"type": "cluster"})(*tensors)) < BOUND
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["sm89", "native"], indirect=True)  # those with P.V in fp8
 def test_the_kernels_round_as_their_twin(device):
     """Only the weights round apart, as a kernel's are relative to the maximum so far. Here the first key has it."""
-    if device.type == "cpu" or current().architecture == "sm80":
-        pytest.skip("needs a kernel with P.V in fp8")
     q, k, v = inputs(device, 256, heads=1, size=128)
     q[..., 0], k[..., 0] = 8, 0
     k[:, 0] = 0

@@ -74,7 +74,7 @@ def test_expanded_gradient(device, call):
 @each_default
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_offsets_beyond_32_bits(kernel_device, call, dim):
-    tensors = inputs(kernel_device, 3, batch=3, heads=3)
+    tensors = inputs(kernel_device, 3, batch=3 if dim == 0 else 1, heads=3 if dim == 2 else 1)
     strides = [2**30 if i == dim else stride for i, stride in enumerate(tensors[0].stride())]
     # A wrapped offset lands in the first half, so it gives wrong numbers and no crash. Untouched pages cost nothing.
     storage = torch.empty(2**32 + 2**13, dtype=torch.half, device=kernel_device)
