@@ -1,5 +1,7 @@
 """The order that the cluster variant gives its tokens, on every back end."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -10,12 +12,12 @@ from vidattn import Grid
 from vidattn.core.order import SerpentineOrder
 from vidattn.ops.attention import Inputs
 from vidattn.variants.cluster import eager_order, tree
-from vidattn.variants.cluster.order import content_orders, empty_orders, ordering_passes, split_orders
+from vidattn.variants.cluster.order import content_orders, empty_orders, passes_of, split_orders
 from vidattn.variants.cluster.tree import Side, Trees
 
 
 def run(name, *arguments):
-    passes.run(lambda plan, *rest: getattr(ordering_passes(plan), name)(plan, *rest), *arguments)
+    passes.run(lambda plan, *rest: getattr(passes_of(plan), name)(plan, *rest), *arguments)
 
 
 def runs(tokens, block=64, start=0, length=None):
@@ -159,7 +161,7 @@ def test_the_tree_is_as_good_as_its_twin_s(kernel_device, poison):
 
 
 def test_a_level_splits_alike_with_and_without_a_launch_for_its_ranks(kernel_device, poison, monkeypatch):
-    from vidattn.variants.cluster.kernels import split
+    split = importlib.import_module("vidattn.variants.cluster.kernels.split")
 
     def levels(plan, *trees):
         sides = [split._side(plan, own) for own in trees]

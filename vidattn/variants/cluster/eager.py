@@ -1,4 +1,4 @@
-"""The PyTorch twins of the kernels that follow `cluster`'s ordering."""
+"""The PyTorch twins of `cluster`'s kernels. Those of the ordering and of the bound have files of their own."""
 
 import math
 
@@ -18,6 +18,10 @@ from vidattn.variants.cluster.eager_bound import draw_probes as draw_probes
 from vidattn.variants.cluster.eager_bound import interpolate_counts as interpolate_counts
 from vidattn.variants.cluster.eager_bound import make_levels as make_levels
 from vidattn.variants.cluster.eager_bound import measure_errors as measure_errors
+from vidattn.variants.cluster.eager_order import directions as directions
+from vidattn.variants.cluster.eager_order import moments as moments
+from vidattn.variants.cluster.eager_order import project as project
+from vidattn.variants.cluster.eager_order import split as split
 from vidattn.variants.cluster.tree import LEAF, Leaves
 
 _SCORES = 2**23  # of leaves and groups, at one time

@@ -11,7 +11,7 @@ from vidattn.core.grid import Grid
 from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Orders
-from vidattn.variants.cluster import eager, eager_order, tree
+from vidattn.variants.cluster import eager, tree
 
 
 def passes_of(plan: Plan) -> ModuleType:
@@ -20,16 +20,6 @@ def passes_of(plan: Plan) -> ModuleType:
         return eager
     backend_of(plan)  # It names a missing Triton.
     import vidattn.variants.cluster.kernels as kernels
-
-    return kernels
-
-
-def ordering_passes(plan: Plan) -> ModuleType:
-    """Returns the kernels that order tokens, or their PyTorch twins."""
-    if plan.target.backend == "eager":
-        return eager_order
-    backend_of(plan)
-    import vidattn.variants.cluster.kernels.ordering as kernels
 
     return kernels
 
@@ -64,7 +54,7 @@ def split_orders(orders: Tensor, q: Tensor, queries: SerpentineOrder, keys: Serp
 
 def content_orders(plan: Plan, inputs: Inputs, queries: SerpentineOrder, keys: SerpentineOrder, into: Tensor) -> None:
     """Fills the flat orders. The context follows the video, unmoved."""
-    (q, k, _, key_mask), passes = inputs, ordering_passes(plan)
+    (q, k, _, key_mask), passes = inputs, passes_of(plan)
     batch, _, key_heads, size = k.shape
     mask = None if key_mask is None else key_mask.narrow(1, keys.grid.start, keys.grid.tokens)
 
