@@ -19,13 +19,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import vidattn
+from benchmarks.calls import PRESETS
 from benchmarks.quality import head_errors, load
 from benchmarks.timing import Row, label, milliseconds, random_inputs, require_gpu, save, sdpa
-from vidattn.config.reader import read
 
 SIZE = 128
 SHAPES = [((21, 45, 80), 40), ((21, 30, 52), 12), ((10, 30, 52), 12)]
-PRESETS = "auto", "fast"
 SHARES = 0.1, 0.2  # of the key blocks, for the rival's sparse kernels
 
 Contender = tuple[Callable[..., Tensor], Row]  # a function of q, k, v and `scale`, and the settings that its rows state
@@ -33,9 +32,7 @@ Contender = tuple[Callable[..., Tensor], Row]  # a function of q, k, v and `scal
 
 def ours(grid: tuple[int, ...]) -> dict[str, Contender]:
     """Returns `dense` in 8 bits, and each preset's sparse call."""
-    configs = {"dense, 8 bits": {"type": "dense", "precision": "8bit"}}
-    configs |= {name: dict(read(name)[0]["attention"]) for name in PRESETS}
-    return {f"vidattn {name}": (partial(vidattn.build(c), grid=grid), {"config": c}) for name, c in configs.items()}
+    return {f"vidattn {name}": (partial(vidattn.build(c), grid=grid), {"config": c}) for name, c in PRESETS.items()}
 
 
 def theirs() -> dict[str, Contender]:
