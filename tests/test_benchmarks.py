@@ -1,5 +1,6 @@
 """The parts of the benchmarks that run without a GPU."""
 
+import itertools
 import json
 import runpy
 import subprocess
@@ -104,15 +105,15 @@ def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["wan-5b", "hunyuan", "ltx", "cogvideox"])
-def test_a_whole_run_takes_each_model_s_inputs_and_each_preset(name):
+def test_a_whole_run_takes_each_model_s_inputs_and_each_preset(name, monkeypatch):
+    monkeypatch.setattr(runs, "time", SimpleNamespace(perf_counter=itertools.count(step=2).__next__))  # no repeats
     spec, small = runs.MODELS[name], dict(num_layers=1, num_attention_heads=1)
     if name == "ltx":
         small |= dict(cross_attention_dim=128, audio_num_attention_heads=1, audio_cross_attention_dim=64)
     model = runs.in_bf16(spec.build(**small))
     with vidattn.record() as calls:
         row = runs.compare(model, runs.prepared(spec.inputs(model.config, (2, 4, 4)), "cpu"), steps=2)
-    # Each preset has two untimed steps, and one run or three.
-    assert len(calls) in (8, 12, 16) and {"auto ratio", "fast ratio"} < row.keys()
+    assert len(calls) == 4 * len(runs.PRESETS) and {"auto ratio", "fast ratio"} < row.keys()
 
 
 def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):

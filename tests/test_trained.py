@@ -309,5 +309,6 @@ def test_the_benchmark_runs_at_toy_size(tmp_path, monkeypatch):
     benchmark.at_wan_size()
     benchmark.at_kandinsky_size()
     rows = json.loads((tmp_path / "trained.json").read_text())
-    assert {name.partition(": ")[2] for name in rows} > {"cuDNN", "bsa", "bsa from the tools", "vsa", "sla", "nabla"}
+    wan, kandinsky = ["cuDNN", "bsa", "bsa from the tools", "vsa", "sla"], ["cuDNN", "nabla", "Kandinsky's nabla"]
+    assert [name.partition(": ")[2] for name in rows] == wan + kandinsky
     assert all(row["forward ms"] > 0 and row["backward ms"] > 0 for row in rows.values())
