@@ -101,7 +101,9 @@ def test_any_length(device, length, sparsity, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("block", "size", "dtype"), [(128, 128, torch.half), (256, 64, torch.half)])
+@pytest.mark.parametrize(
+    ("block", "size", "dtype"), [(128, 128, torch.half), (256, 64, torch.half), (64, 128, torch.half)]
+)
 def test_long_lists(device, block, size, dtype):
     q, k, v = inputs(device, 4500, heads=1, size=size, dtype=dtype)
     check([2 * q, 2 * k, v], Grid(11, 20, 20, start=30), block=block, sparsity=0.75)

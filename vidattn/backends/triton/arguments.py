@@ -57,7 +57,7 @@ def tile_arguments(
     """Returns the arguments of a kernel whose programs each take a tile of queries, or of keys if `over_keys`.
 
     For a block-sparse kernel with an `inner_loop` over the other side, it adds the step that makes the lists.
-    One that `gathers` can build a tile from two key blocks.
+    One that `gathers` can build a tile from two key blocks: any two of a list, or if `over_keys` two neighbours.
     """
     batch, queries, heads, head_size = q.shape
     _, keys, key_heads, value_size = v.shape
@@ -74,9 +74,10 @@ def tile_arguments(
         if inner_loop:
             # A program of keys also adds to dq in fp32.
             streamed = slots * 4 * head_size if over_keys else keys * (head_size + value_size)
-            wave = gpu.wave(streamed * (1 if eight_bit else q.element_size()), key_block if over_keys else query_block)
+            block = max(key_block, tiles.block_n) if over_keys else query_block
+            wave = gpu.wave(streamed * (1 if eight_bit else q.element_size()), block)
             lists = None if over_keys else layout.lists
-            headers, entries = lists or block_lists(plan, layout, batch, heads, over_keys, wave)
+            headers, entries = lists or block_lists(plan, layout, batch, heads, over_keys, wave, gathers and over_keys)
             tables = tables._replace(headers=headers, entries=entries)
     if params.dropout is not None:
         tables = tables._replace(dropout_seeds=params.dropout.seeds)
@@ -103,7 +104,8 @@ def tile_arguments(
         OVER_KEYS=over_keys,
         GQA=over_keys and heads > key_heads,
         SPARSE=isinstance(layout, Blocks),
-        GATHER=gathers and isinstance(layout, Blocks),
+        GATHER=gathers and isinstance(layout, Blocks) and not over_keys,
+        PAIRS=gathers and isinstance(layout, Blocks) and over_keys,
         FILL_GROUP=fill_group,
         QUANT_BLOCK=min(key_block, MAX_QUANT_BLOCK) if eight_bit else 0,
         VARLEN=sequences > 0,

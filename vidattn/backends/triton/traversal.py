@@ -4,7 +4,7 @@ The loop takes its partial tiles first, under a mask, and then the full ones wit
 list. Any other is a band of consecutive tiles, rotated so that both of its ends come first.
 
 With `cfg.GATHER`, a step's tile is two entries of the list. A list of odd length starts with its first entry twice,
-and the copy is masked.
+and the copy is masked. With `cfg.PAIRS`, a program's tile is two key blocks that share a list.
 """
 
 from typing import Any, NamedTuple
@@ -153,7 +153,7 @@ def _band(work: WorkTile, sizes: Sizes, cfg: tl.constexpr) -> InnerLoop:
 def inner_loop(work: WorkTile, head: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr) -> InnerLoop:
     """Returns the steps that one query head takes for this tile."""
     if cfg.SPARSE:
-        block: tl.constexpr = cfg.KEY_BLOCK if cfg.OVER_KEYS else cfg.QUERY_BLOCK
+        block: tl.constexpr = cfg.BLOCK_OUTER if cfg.PAIRS else cfg.KEY_BLOCK if cfg.OVER_KEYS else cfg.QUERY_BLOCK
         parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
         blocks = sizes.tiles // (block // cfg.BLOCK_OUTER)
         header = tables.headers + 3 * (head_row(work, head, sizes) * blocks + work.first // block)
@@ -169,16 +169,33 @@ def inner_loop(work: WorkTile, head: tl.tensor, sizes: Sizes, tables: Tables, cf
 
 
 @triton.jit
+def step_entry(loop: InnerLoop, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Returns the list's entry for a step of a block-sparse loop."""
+    parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
+    return tl.load(loop.origin + step // parts)
+
+
+@triton.jit
+def entry_block(entry: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return entry >> 2 if cfg.PAIRS else entry
+
+
+@triton.jit
+def entry_start(entry: tl.tensor, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
+    return (entry_block(entry, cfg) * parts + step % parts) * cfg.BLOCK_INNER
+
+
+@triton.jit
 def step_start(loop: InnerLoop, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Returns the first row of a step, within its sequence."""
     step = tl.cast(step, tl.int32)
     if cfg.SPARSE:
-        parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
-        tile = tl.load(loop.origin + step // parts) * parts + step % parts
+        first = entry_start(step_entry(loop, step, cfg), step, cfg)
     else:
         tile = loop.origin + step
-        tile = tl.where(tile < loop.end, tile, tile - loop.steps)
-    return tile * cfg.BLOCK_INNER
+        first = tl.where(tile < loop.end, tile, tile - loop.steps) * cfg.BLOCK_INNER
+    return first
 
 
 @triton.jit
@@ -214,6 +231,33 @@ def valid_keys(work: WorkTile, keys: tl.tensor, sizes: Sizes, tables: Tables, cf
 
 
 @triton.jit
+def seen_bias(
+    work: WorkTile, keys: tl.tensor, sizes: Sizes, tables: Tables, scale: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    """Returns what to add to these keys' scores where they are seen: a centroid's bias, 0, or -inf for a hole."""
+    groups, group = sizes.key_slots // cfg.FILL_GROUP, keys - sizes.key_slots
+    centroid = (group >= 0) & (group < groups)
+    if tables.centroid_bias is None:
+        size = tl.load(tables.group_sizes + work.key_row * groups + group, centroid, other=0)
+        bias = tl.where(size > 0, tl.log(tl.maximum(size, 1).to(tl.float32)), float("-inf"))
+    else:
+        bias = tl.load(tables.centroid_bias + work.key_row * groups + group, centroid, other=float("-inf"))
+    return tl.where(group < 0, tl.where(valid_keys(work, keys, sizes, tables, cfg), 0.0, float("-inf")), bias / scale)
+
+
+@triton.jit
+def kept_centroids(
+    work: WorkTile, head: tl.tensor, block: tl.tensor, keys: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr
+) -> tl.tensor:
+    """Tells which of these keys are centroids that a query block does not see, as it keeps their own keys."""
+    group = keys - sizes.key_slots
+    row = head_row(work, head, sizes) * (sizes.query_slots // cfg.QUERY_BLOCK) + block
+    kept_row = tables.keep + row * (sizes.key_slots // cfg.KEY_BLOCK)
+    centroid = (group >= 0) & (group < sizes.key_slots // cfg.FILL_GROUP)
+    return tl.load(kept_row + group // (cfg.KEY_BLOCK // cfg.FILL_GROUP), centroid, other=0)
+
+
+@triton.jit
 def fill_bias(
     work: WorkTile,
     head: tl.tensor,
@@ -224,20 +268,10 @@ def fill_bias(
     scale: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tensor:
-    """Returns what to add to these keys' scores, for the block of the slot `query`: a centroid's bias, 0 or -inf."""
-    groups = sizes.key_slots // cfg.FILL_GROUP
-    group = keys - sizes.key_slots
-    centroid = (group >= 0) & (group < groups)
-    if tables.centroid_bias is None:
-        size = tl.load(tables.group_sizes + work.key_row * groups + group, centroid, other=0)
-        bias = tl.where(size > 0, tl.log(tl.maximum(size, 1).to(tl.float32)), float("-inf"))
-    else:
-        bias = tl.load(tables.centroid_bias + work.key_row * groups + group, centroid, other=float("-inf"))
-    row = head_row(work, head, sizes) * (sizes.query_slots // cfg.QUERY_BLOCK) + query // cfg.QUERY_BLOCK
-    kept_row = tables.keep + row * (sizes.key_slots // cfg.KEY_BLOCK)
-    kept = tl.load(kept_row + group // (cfg.KEY_BLOCK // cfg.FILL_GROUP), centroid, other=1)
-    seen = tl.where(group < 0, valid_keys(work, keys, sizes, tables, cfg), kept == 0)
-    return tl.where(seen, tl.where(group < 0, 0.0, bias / scale), float("-inf"))
+    """Returns what to add to these keys' scores, for the block of the slot `query`."""
+    bias = seen_bias(work, keys, sizes, tables, scale, cfg)
+    kept = kept_centroids(work, head, query // cfg.QUERY_BLOCK, keys, sizes, tables, cfg)
+    return tl.where(kept == 0, bias, float("-inf"))
 
 
 @triton.jit

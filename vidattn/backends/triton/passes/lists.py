@@ -2,6 +2,9 @@
 
 `wave` blocks run at one time, and start one by one. Each list starts where the running ones are by then in theirs,
 and wraps round, so that all read the same part of the head while it is in the L2 cache. A wave of 1 rotates nothing.
+
+With `cfg.PAIRS`, two neighbouring key blocks share one list, of the query blocks that keep either. Its entries have
+two more low bits, which tell whether the first and the second is kept.
 """
 
 from typing import Any, NamedTuple
@@ -47,7 +50,7 @@ def keep_addresses(mask: Mask, head: tl.tensor, rows: tl.tensor, columns: tl.ten
 def _classify(mask: Mask, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, cfg: tl.constexpr) -> tuple[Any, Any]:
     """Returns which pairs of a tile are kept and partial, as centroids are, and which are kept and full."""
     keys = rows[:, None] if cfg.OVER_KEYS else columns[None, :]
-    inside = (rows < mask.rows)[:, None] & (columns < mask.columns)[None, :]
+    inside = (rows < (2 * mask.rows if cfg.PAIRS else mask.rows))[:, None] & (columns < mask.columns)[None, :]
     kept = inside & (
         tl.load(keep_addresses(mask, head, rows, columns), inside & (keys < mask.key_blocks), other=1) != 0
     )
@@ -58,11 +61,26 @@ def _classify(mask: Mask, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, 
 
 
 @triton.jit
+def _entries(mask: Mask, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, cfg: tl.constexpr) -> tuple[Any, ...]:
+    """Returns where the rows' lists have a partial entry, where they have a full one, and the entries."""
+    if cfg.PAIRS:
+        first_partial, first_full = _classify(mask, head, 2 * rows, columns, cfg)
+        second_partial, second_full = _classify(mask, head, 2 * rows + 1, columns, cfg)
+        partial = first_partial | second_partial
+        full = (first_full | second_full) & ~partial
+        entries = 4 * columns[None, :] + (first_partial | first_full) + 2 * (second_partial | second_full)
+    else:
+        partial, full = _classify(mask, head, rows, columns, cfg)
+        entries = columns[None, :]
+    return partial, full, entries
+
+
+@triton.jit
 def count_blocks(mask: Mask, head: tl.tensor, rows: tl.tensor, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns the numbers of partial and of full blocks in each row."""
     partials, fulls = tl.zeros([ROWS, COLUMNS], tl.int32), tl.zeros([ROWS, COLUMNS], tl.int32)
     for first in range(0, mask.columns, COLUMNS):
-        partial, full = _classify(mask, head, rows, first + tl.arange(0, COLUMNS), cfg)
+        partial, full, _ = _entries(mask, head, rows, first + tl.arange(0, COLUMNS), cfg)
         partials += partial
         fulls += full
     return tl.sum(partials, 1), tl.sum(fulls, 1)
@@ -84,17 +102,20 @@ def write_lists(
     tl.store(headers, offsets, rows < mask.rows)
     tl.store(headers + 1, partials, rows < mask.rows)
     tl.store(headers + 2, partials + fulls, rows < mask.rows)
-    phase = ((((head // mask.group if cfg.OVER_KEYS else head) + 1) * mask.rows - 1 - rows) % mask.wave).to(tl.int32)
+    # The rows of centroids run apart from the others, and start together.
+    rotated = mask.key_blocks // (2 if cfg.PAIRS else 1) if cfg.OVER_KEYS else mask.rows
+    phase = ((((head // mask.group if cfg.OVER_KEYS else head) + 1) * rotated - 1 - rows) % mask.wave).to(tl.int32)
+    if cfg.OVER_KEYS:
+        phase = tl.where(rows < rotated, phase, 0)
     next_partial, next_full = partials - phase * partials // mask.wave, fulls - phase * fulls // mask.wave
     for first in range(0, mask.columns, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)
-        partial, full = _classify(mask, head, rows, columns, cfg)
+        partial, full, entries = _entries(mask, head, rows, first + tl.arange(0, COLUMNS), cfg)
         marks = partial + (full << 16)  # Both counts share one running sum.
         sums, totals = tl.cumsum(marks, 1), tl.sum(marks, 1)
         places = tl.where(partial > 0, next_partial[:, None] + (sums & 0xFFFF), next_full[:, None] + (sums >> 16)) - 1
         length = tl.where(partial > 0, partials[:, None], fulls[:, None])
         places = tl.where(places < length, places, places - length) + tl.where(partial > 0, 0, partials[:, None])
-        tl.store(lists.entries + offsets[:, None] + places, columns[None, :], marks > 0)
+        tl.store(lists.entries + offsets[:, None] + places, entries, marks > 0)
         next_partial += totals & 0xFFFF
         next_full += totals >> 16
 
@@ -128,10 +149,14 @@ def empty_lists(plan: Plan, layout: Blocks, batch: int, mask: Mask) -> BlockList
     return BlockLists(headers, plan.empty((batch * mask.heads * entries_per_head(layout),), torch.int32))
 
 
-def block_lists(plan: Plan, layout: Blocks, batch: int, heads: int, over_keys: bool, wave: int) -> BlockLists:
+def block_lists(
+    plan: Plan, layout: Blocks, batch: int, heads: int, over_keys: bool, wave: int, pairs: bool
+) -> BlockLists:
     """Returns the lists of the query blocks, or of the key blocks if `over_keys`. A fixed pattern's are constants."""
     mask = mask_of(layout, heads, over_keys, wave)
-    cfg = kernel_config(OVER_KEYS=over_keys, KEY_BLOCK=layout.key_block)
+    if pairs:
+        mask = mask._replace(rows=cdiv(mask.rows, 2))
+    cfg = kernel_config(OVER_KEYS=over_keys, PAIRS=pairs, KEY_BLOCK=layout.key_block)
     with plan.once(mask.keep, mask.key_counts):
         lists, cursor = empty_lists(plan, layout, batch, mask), plan.zeros((1,), torch.int64)
         launch(plan, _list_kernel, batch * heads * cdiv(mask.rows, ROWS.value), mask, lists, cursor, cfg, num_warps=8)

@@ -206,6 +206,7 @@ def select_by_means(
         BLOCK_K=min(padded_head_dim(size), 32),
         INPUT_PRECISION=gpu.dot_precision(4),
         OVER_KEYS=False,
+        PAIRS=False,
         KEY_BLOCK=layout.key_block,
     )
     return layout._replace(lists=lists)

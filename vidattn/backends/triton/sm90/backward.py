@@ -18,14 +18,8 @@ from vidattn.backends.triton.arguments import tile_arguments
 from vidattn.backends.triton.launch import Descriptor, launch
 from vidattn.backends.triton.memory import Rows, fits_tma, rows_of, store_rows
 from vidattn.backends.triton.passes.preprocess import preprocess
-from vidattn.backends.triton.sm90.backward_step import (
-    Exchange,
-    KeyTile,
-    QueryStep,
-    Streamed,
-    add_last_piece,
-    backward_step,
-)
+from vidattn.backends.triton.sm90.backward_loop import QueryHead, loop_with_fill, plain_loop
+from vidattn.backends.triton.sm90.backward_step import Exchange, KeyTile, Streamed, add_last_piece
 from vidattn.backends.triton.sm90.dq_accum import postprocess
 from vidattn.backends.triton.sm90.pipeline import (
     Pipeline,
@@ -67,6 +61,17 @@ class _Results(NamedTuple):
 
 
 @gluon.jit
+def _key_tile(tile_id: gl.tensor, num_tiles: gl.tensor, sizes: Sizes, tables: Tables, cfg: gl.constexpr) -> WorkTile:
+    """Returns a tile. Those of centroids visit every query: all heads' go first, in step, to share the L2 cache."""
+    if cfg.FILL_GROUP:
+        long = sizes.tiles - sizes.key_slots // cfg.BLOCK_N
+        short, rest = gl.maximum(sizes.tiles - long, 1), tile_id - num_tiles // sizes.tiles * long
+        row = gl.where(rest < 0, tile_id // long, rest // short)
+        tile_id = row * sizes.tiles + gl.where(rest < 0, tile_id % long, long + rest % short)
+    return work_tile(tile_id, sizes, tables, cfg)
+
+
+@gluon.jit
 def _producer(
     sources: Streamed,
     buffers: Streamed,
@@ -80,7 +85,7 @@ def _producer(
     size: gl.constexpr = 2 * sources.queries.block_type.nbytes + 8 * cfg.BLOCK_M
     tile_id, turn, done = gl.program_id(0), 0, 0
     while tile_id < num_tiles:
-        work = work_tile(tile_id, sizes, tables, cfg)
+        work = _key_tile(tile_id, num_tiles, sizes, tables, cfg)
         full, place = (
             producer_acquire(buffers.keys, turn, 2 * sources.keys.block_type.nbytes),
             [work.batch, work.head, work.first, 0],
@@ -133,13 +138,12 @@ def _mainloop(
         loop = inner_loop(work, head, sizes, tables, cfg)
         masked_steps = gl.where(is_full, loop.masked_steps, loop.steps)
         head_dq = dq_accum + head_row(work, head, sizes) * sizes.query_slots * cfg.BLOCK_D
-        for masked in gl.static_range(1, -1, -1):
-            for number in range(0 if masked else masked_steps, masked_steps if masked else loop.steps):
-                count, first = done + number, step_start(loop, number, cfg)
-                step = QueryStep(count, head, first, head_dq, previous_dq)
-                key_acc, value_acc, previous_dq = backward_step(
-                    key_acc, value_acc, own, step, buffers, exchange, sizes, tables, softmax, masked, group, cfg
-                )
+        queries, state = QueryHead(head, loop, masked_steps, done, head_dq), (key_acc, value_acc, previous_dq)
+        if cfg.FILL_GROUP:
+            state = loop_with_fill(state, own, queries, buffers, exchange, sizes, tables, softmax, group, cfg)
+        else:
+            state = plain_loop(state, own, queries, buffers, exchange, sizes, softmax, group, cfg)
+        key_acc, value_acc, previous_dq = state
         done += loop.steps
     if cfg.BLOCK_N == 128:  # noqa: SIM102
         if done > own.begin:
@@ -166,7 +170,7 @@ def _consumer(
     dtype: gl.constexpr = exchange.tiles.dtype
     tile_id, turn, done = gl.program_id(0), 0, 0
     while tile_id < num_tiles:
-        work = work_tile(tile_id, sizes, tables, cfg)
+        work = _key_tile(tile_id, num_tiles, sizes, tables, cfg)
         key_grad, value_grad, done = _mainloop(
             results.dq_accum, buffers, exchange, turn, done, work, sizes, tables, softmax, group, cfg
         )
@@ -246,10 +250,13 @@ def backward(
     # TMA reads zeros past the last token, so queries that are in order are streamed from where they lie.
     permute = isinstance(layout, Blocks) and not (layout.in_order and fits_tma(q) and fits_tma(grads.out))
     stats, queries, out_grad = preprocess(plan, q, v, params, output, grads, permute)
-    # Two consumers need a step whose dq has two pieces. With one, two programs share an SM.
-    single = isinstance(layout, Blocks) and (layout.key_block == 64 or layout.query_block == width == 64)
+    # Two consumers need a step whose dq has two pieces. With one, two programs share an SM. Key blocks of 64 go in
+    # pairs only with centroids: a skipped block's NaN then reaches dq, where otherwise it reaches nothing.
+    single = isinstance(layout, Blocks) and (
+        (layout.key_block == 64 and not layout.fill_group) or layout.query_block == width == 64
+    )
     tiles = Tiles(64, 64, 4, 2) if single else Tiles(2 * 64 * 64 // width, 128, 4, 3)
-    num_tiles, _, shared = tile_arguments(plan, q, v, params, tiles, use_tma=True, over_keys=True)
+    num_tiles, _, shared = tile_arguments(plan, q, v, params, tiles, use_tma=True, over_keys=True, gathers=not single)
     dq_accum = plan.zeros((*stats.delta.shape, width), torch.float32)
     flat = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
     launch(

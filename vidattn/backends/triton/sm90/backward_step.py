@@ -20,7 +20,7 @@ from vidattn.backends.triton.sm90.dq_accum import add_piece
 from vidattn.backends.triton.sm90.pipeline import barrier, consumer_release, consumer_wait, tile_at
 from vidattn.backends.triton.sm90.warpgroup import mma_layout, operand_layout
 from vidattn.backends.triton.softmax import SoftmaxParams, logit_grads, mask_scores, recompute_weights
-from vidattn.backends.triton.traversal import Sizes, Tables, WorkTile, add_bias_grads, fill_bias, in_window
+from vidattn.backends.triton.traversal import Sizes, WorkTile, in_window
 
 
 class Streamed(NamedTuple):
@@ -54,8 +54,8 @@ class KeyTile(NamedTuple):
 
 class QueryStep(NamedTuple):
     count: Any  # of the program's steps before it
-    head: Any
     first: Any
+    bias: Any  # on each key's scores, in a masked step with centroids. Otherwise None
     head_dq: Any  # the address of the head's dq
     previous_dq: Any  # that of the dq of the step before
 
@@ -129,6 +129,28 @@ def add_last_piece(
 
 
 @gluon.jit
+def skip_step(
+    own: KeyTile, step: QueryStep, buffers: Streamed, exchange: Exchange, group: gl.constexpr, cfg: gl.constexpr
+) -> gl.tensor:
+    """Takes queries that keep only the other consumer's keys. Its dS is 0, but it still owes its piece of dq."""
+    now = step.count
+    _await_scores(exchange, now - 1)
+    summing = _start_piece(exchange.tiles.index((now - 1) & 1), tile_at(buffers.keys.tiles, now >> 31), group)
+    piece = warpgroup_mma_wait(0, deps=[summing])
+    own_grads = exchange.tiles.index(now & 1).slice(64 * group, 64)
+    zeros = gl.zeros([64, 64], exchange.tiles.dtype, mma_layout(64))
+    if cfg.BLOCK_M == 128:
+        own_grads.slice(0, 64, 1).store(zeros)
+    consumer_wait(buffers.queries, now)
+    _publish(own_grads, zeros, cfg)
+    mbarrier.arrive(exchange.full.index(now & 1))
+    consumer_release(buffers.queries, now)
+    if now > own.begin:
+        add_piece(step.previous_dq, group, piece, cfg)
+    return step.head_dq + step.first.to(gl.int64) * cfg.BLOCK_D
+
+
+@gluon.jit
 def backward_step(
     dk: gl.tensor,
     dv: gl.tensor,
@@ -137,13 +159,15 @@ def backward_step(
     buffers: Streamed,
     exchange: Exchange,
     sizes: Sizes,
-    tables: Tables,
     softmax: SoftmaxParams,
     masked: gl.constexpr,
     group: gl.constexpr,
     cfg: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
-    """Takes one tile of queries, in one or two parts of 64. Returns the new dk and dv, and the address of its dq."""
+    """Takes one tile of queries, in one or two parts of 64.
+
+    Returns the new dk and dv, the address of its dq, and the gradient of its bias.
+    """
     by_query: gl.constexpr = gl.SliceLayout(0, mma_layout(64))
     dtype: gl.constexpr = exchange.tiles.dtype
     parts: gl.constexpr = cfg.BLOCK_M // 64
@@ -158,7 +182,7 @@ def backward_step(
     queries, grads = consumer_wait(buffers.queries, now), tile_at(buffers.grads, slot)
     own_grads = exchange.tiles.index(now & 1 if paired else 0).slice(64 * group, 64)
     unused = gl.zeros([64, 64], gl.float32, mma_layout(64))
-    weights, score_grads, rounded = None, None, None  # of the part before
+    weights, score_grads, rounded, bias_grad = None, None, None, None  # of the part before
     for part in gl.static_range(parts):
         query, grad = queries.slice(64 * part, 64), grads.slice(64 * part, 64)
         # Once the products run, they leave other reads of shared memory waiting.
@@ -166,15 +190,13 @@ def backward_step(
         scoring = warpgroup_mma(key, query.permute((1, 0)), unused, use_acc=False, is_async=True)
         weighing = warpgroup_mma(value, grad.permute((1, 0)), unused, use_acc=False, is_async=True)
         if part == 0:
-            if masked and cfg.FILL_GROUP:
-                bias = fill_bias(own.work, step.head, step.first, own.rows, sizes, tables, softmax.scale, cfg)
             scores = warpgroup_mma_wait(1, deps=[scoring])
         else:
             _await_scores(exchange, now - 1)
             own_grads.slice(0, 64, 1).store(rounded)
             scores, dk, dv, weights, score_grads = warpgroup_mma_wait(1, deps=[scoring, dk, dv, weights, score_grads])
         if masked and cfg.FILL_GROUP:
-            scores += bias[:, None]
+            scores += step.bias[:, None]
         elif masked:
             scores = _mask_unseen(scores, step.first + 64 * part, own, sizes, cfg)
         weights_f32, slopes = recompute_weights(scores, row_lse[None, :], softmax, cfg)
@@ -184,8 +206,7 @@ def backward_step(
         delta = buffers.deltas.index(slot).slice(64 * part, 64).load(by_query)
         weight_grads = warpgroup_mma_wait(1 if in_registers else 0, deps=[weighing])
         grads_f32 = logit_grads(slopes, weight_grads, delta[None, :], cfg)
-        if masked and tables.centroid_bias_grad is not None:
-            add_bias_grads(own.work, own.rows, gl.sum(grads_f32, 1), sizes, tables, cfg)
+        bias_grad = gl.sum(grads_f32, 1) if part == 0 else bias_grad + gl.sum(grads_f32, 1)
         rounded = grads_f32.to(dtype)
         score_grads = gl.convert_layout(rounded, operand_layout(cfg.BLOCK_D))
         if paired and part == parts - 1:
@@ -211,4 +232,4 @@ def backward_step(
     consumer_release(buffers.queries, now)
     if not paired:
         _add_whole_step(sums, summing, own_grads, keys, cfg)
-    return dk, dv, sums
+    return dk, dv, sums, bias_grad
