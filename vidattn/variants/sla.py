@@ -46,8 +46,11 @@ class SparseLinear(Attention):
         rows, chunks = (_as_row(grids[0]), _as_row(grids[1])), ((1, 1, self.block), (1, 1, self.key_block))
         sparse = block_sparse_attention(inputs, rows, chunks, self.selection, scale, precision=self.precision)
         with without_autocast(sparse):
-            linear = _linear_attention(inputs)
-        return sparse + project(self.proj_l, linear).to(sparse.dtype)
+            totals, means = _by_feature(inputs)
+        # A row's linear attention is a weighted mean of these few, so projecting them projects it.
+        values = project(self.proj_l, means.to(sparse.dtype))
+        with without_autocast(sparse):
+            return sparse + _linear_attention(inputs.q, totals, values)
 
     def _check_inference(self, inputs: Inputs) -> None:
         check_precision(self.precision, *inputs[:3])
@@ -62,17 +65,28 @@ def _as_row(grid: Grid | None) -> Grid | None:
     return None if grid is None else Grid(1, 1, grid.tokens, grid.start)
 
 
-def _linear_attention(inputs: Inputs) -> Tensor:
-    """Attends with the weights φ(q)·φ(k), where φ is a softmax over a head's channels. Returns [B, Sq, H, Dv]."""
-    q, k, v, key_mask = inputs
-    dtype = torch.float32 if q.dtype == torch.float16 else q.dtype  # A sum over all keys can overflow fp16.
+def _by_feature(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Returns each feature's sum over the keys, [B, Hk, D], and the mean of v weighted by it, [B, Hk, D, Dv].
+
+    The features φ are a softmax over a head's channels. As a query's sum to 1, `_EPS` can be added to the keys'.
+    """
+    _, k, v, key_mask = inputs
+    dtype = torch.float32 if k.dtype == torch.float16 else k.dtype  # A sum over all keys can overflow fp16.
     if key_mask is None:
         keys = k.softmax(3, dtype=dtype)
     else:  # A weight of 0 does not cancel NaN.
         valid = key_mask[:, :, None, None]
         keys, v = k.where(valid, 0).softmax(3, dtype=dtype) * valid, v.where(valid, 0)
-    queries = q.softmax(3, dtype=dtype).reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    state = torch.einsum("bshd,bshe->bhde", keys, v.to(dtype))
-    sums = torch.einsum("bshgd,bhd->bshg", queries, keys.sum(1))
-    out = torch.einsum("bshgd,bhde->bshge", queries, state) / (sums[..., None] + _EPS)
-    return out.flatten(2, 3).to(q.dtype)
+    totals = keys.sum(1) + _EPS
+    return totals, torch.einsum("bshd,bshe->bhde", keys, v.to(dtype)) / totals[..., None]
+
+
+def _linear_attention(q: Tensor, totals: Tensor, values: Tensor) -> Tensor:
+    """Attends with the weights φ(q)·φ(k), given the keys and values as `_by_feature` has them. Returns [B, Sq, H, Dv].
+
+    A feature's share of a row is φ(q) times its total, normalised: that is one softmax.
+    """
+    logs = totals.float().log()
+    logs = (logs - logs.detach().amax(2, keepdim=True)).to(totals.dtype)  # Near 0, they lose little to rounding.
+    shares = (q.reshape(*q.shape[:2], totals.shape[1], -1, q.shape[3]) + logs[:, None, :, None]).softmax(4)
+    return torch.einsum("bshgd,bhde->bshge", shares, values.to(totals.dtype)).flatten(2, 3).to(q.dtype)
