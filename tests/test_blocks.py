@@ -3,8 +3,10 @@
 import itertools
 import math
 import re
+import sys
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -61,10 +63,11 @@ def with_nan(function, mask):
 def documented(monkeypatch):
     """Registers the variants of docs/variants.md."""
     monkeypatch.setattr(registry, "VARIANTS", dict(registry.VARIANTS))
+    monkeypatch.setitem(sys.modules, "documented", module := ModuleType("documented"))  # torch 2.11 imports it.
     text = (Path(__file__).parents[1] / "docs/variants.md").read_text(encoding="utf-8")
     for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         assert len(source.splitlines()) <= 20
-        exec(source, {"__name__": "documented"})
+        exec(source, vars(module))
 
 
 def test_the_first_example(documented):

@@ -27,6 +27,7 @@ from shapes import BACKGROUND, COLOURS, DIRECTIONS, PROMPTS, ClipPainter, ClipSi
 from video_output import GAP, psnr
 
 ROOT = Path(__file__).parent.parent
+KERNEL = "triton" if torch.cuda.is_available() else "pytorch"  # The demo model runs in fp32.
 # 256 tokens: two blocks, so that sparse attention differs from dense.
 SMALL_CLIPS = ["--frames", 4, "--height", 32, "--width", 32]
 SMALL_MODEL = ["--layers", 2, "--heads", 1]
@@ -171,7 +172,7 @@ def test_a_saved_folder_is_a_config(demo_folder, tmp_path, capsys):
     vidattn.apply(pipe := DemoPipeline.load(demo_folder), "bsa")
     vidattn.save(pipe, tmp_path / "mine")
     run(generate, "--model", demo_folder, "--config", tmp_path / "mine", "--steps", 1, "--output", tmp_path / "a.png")
-    assert "\npytorch " in capsys.readouterr().out
+    assert f"\n{KERNEL} " in capsys.readouterr().out
 
 
 def test_step_rules_follow_the_demo_pipeline(demo_folder):
@@ -196,7 +197,8 @@ def test_compare_writes_both_videos_side_by_side(demo_folder, tmp_path, capsys):
     assert "Blocks kept" in printed and "\nsdpa " in printed
     assert 10 < figure("PSNR", printed) < np.inf
     table = output.with_name("demo.errors.txt").read_text()
-    assert table in printed and re.search(r"\nattention +cluster +pytorch +4 +384 .*\n+Worst layers.*\n1 ", table, re.S)
+    assert table in printed
+    assert re.search(rf"\nattention +cluster +{KERNEL} +4 +384 .*\n+Worst layers.*\n1 ", table, re.S)
     with Image.open(output.with_name("demo.errors.png")) as picture:
         assert picture.format == "PNG"
     frames, _, width, _ = read_mp4(output).shape

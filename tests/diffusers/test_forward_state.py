@@ -292,6 +292,7 @@ def test_a_failed_backward_leaves_nothing_behind(name):
         loss.backward()
     assert torch.equal(run(model, second), expected)
     del loss  # While it could be recomputed again, a checkpoint of the whole model needs the hooks.
+    expected.clone().requires_grad_().sum().backward()  # A GPU's autograd thread holds the graph until it moves on.
     vidattn.remove(model)
     assert fingerprint(model) == before
     assert torch.equal(run(model, second), stock)

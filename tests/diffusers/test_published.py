@@ -185,12 +185,20 @@ def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, tmp_path, 
     assert Path("outputs/video.mp4").exists()
 
     vidattn.apply(tuned, kind, weights=file)
-    torch.manual_seed(0)
-    clean, text = torch.zeros_like(seen[0]), arguments["prompt_embeds"].to(seen[0].device)
-    for sigma in sigmas:
-        x = clean.lerp(torch.randn_like(clean), sigma)
-        clean = x - sigma * tuned(x, x.new_full((1,), 1000 * sigma), text)[0]
-    torch.testing.assert_close(seen[0], clean, rtol=0, atol=5e-3)
+
+    def sample(dtype):
+        torch.manual_seed(0)
+        model, clean = copy.deepcopy(tuned).to(dtype), torch.zeros_like(seen[0])
+        for sigma in sigmas:
+            x = clean.lerp(torch.randn_like(clean), sigma).to(dtype)
+            timestep, text = clean.new_full((1,), 1000 * sigma), arguments["prompt_embeds"].to(x)
+            clean = (x - sigma * model(x, timestep, text)[0]).float()
+        return clean
+
+    # On a GPU the example runs in bf16, and may then err twice as much as this loop does in that dtype.
+    exact = sample(torch.float32)
+    rounding = (sample(torch.bfloat16) - exact).abs().max().item() if exact.is_cuda else 0
+    torch.testing.assert_close(seen[0], exact, rtol=0, atol=5e-3 + 2 * rounding)
 
 
 def test_a_bare_transformer_takes_neither_of_a_folders_two():
