@@ -4,7 +4,7 @@ python -m benchmarks.runs [MODEL ...]
 
 A run is five steps of the transformer and its scheduler, with no text encoder and no VAE. So `auto` has the share of
 dense steps that it has in fifty, and `fast` has twice its share. Each model runs eagerly, and then with its blocks
-compiled on both sides. Wan 14B also runs `fast` with torchao's fp8 linear layers.
+compiled on both sides. `wan-14b-fp8` runs `fast` on compiled blocks with torchao's fp8 linear layers, beside stock.
 """
 
 import time
@@ -68,7 +68,6 @@ class Model(NamedTuple):
     build: Callable[..., nn.Module]
     inputs: Callable[[Any, Grid], Inputs]
     grids: dict[str, Grid]
-    fp8: bool = False
 
 
 WAN = diffusers.WanTransformer3DModel
@@ -85,7 +84,7 @@ MODELS = {
         wan_inputs,
         {"704p, 121 frames": (31, 22, 40)},
     ),
-    "wan-14b": Model("Wan 14B", WAN, wan_inputs, {"720p, 81 frames": (21, 45, 80)}, fp8=True),
+    "wan-14b": Model("Wan 14B", WAN, wan_inputs, {"720p, 81 frames": (21, 45, 80)}),
     "hunyuan": Model(
         "HunyuanVideo 1.5, 6 of 54 blocks",
         partial(diffusers.HunyuanVideo15Transformer3DModel, num_layers=6),
@@ -142,7 +141,7 @@ def denoise(model: nn.Module, inputs: Inputs, steps: int, applied: bool, only: l
 def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None) -> float:
     """Returns the seconds of a run, after an untimed step of each kind on two blocks, which compiles.
 
-    A run of under a second is the best of three.
+    Short runs are repeated for a second and a half, and the best counts.
     """
     if preset is not None:
         vidattn.apply(model, preset)
@@ -152,11 +151,11 @@ def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None)
     setattr(model, name, blocks[:2])
     run(only=[0, steps - 1])
     setattr(model, name, blocks)
-    seconds = run()
-    if seconds < 1:
-        seconds = min(seconds, run(), run())
+    times = [run()]
+    while sum(times) < 1.5:
+        times.append(run())
     vidattn.remove(model)
-    return seconds
+    return min(times)
 
 
 def compare(model: nn.Module, inputs: Inputs, steps: int) -> Row:
@@ -167,16 +166,6 @@ def compare(model: nn.Module, inputs: Inputs, steps: int) -> Row:
     return row
 
 
-def with_fp8(model: Any, inputs: Inputs, steps: int, stock: dict[str, float]) -> Row:
-    """Times `fast` on compiled blocks with fp8 linear layers, against the seconds of each stock run."""
-    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
-
-    quantize_(model.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-    torch.compiler.reset()
-    seconds = timed_run(model, inputs, steps, "fast")
-    return {"fast s": seconds} | {f"ratio to {mode}": own / seconds for mode, own in stock.items()}
-
-
 def prepared(inputs: Inputs, device: str) -> Inputs:
     def moved(x: Tensor) -> Tensor:
         return x.to(device, torch.bfloat16 if x.is_floating_point() else x.dtype)
@@ -184,22 +173,35 @@ def prepared(inputs: Inputs, device: str) -> Inputs:
     return {name: moved(x) if isinstance(x, Tensor) else x for name, x in inputs.items()}
 
 
-def measure(spec: Model) -> None:
+def random_model(spec: Model) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model: Any = in_bf16(spec.build())
-    stock = {}
+        return in_bf16(spec.build())
+
+
+def measure(spec: Model) -> None:
+    model = random_model(spec)
     for mode in ("eager", "compiled"):
         if mode == "compiled":
             compile_blocks(model)
         for size, grid in spec.grids.items():
             torch.compiler.reset()
             inputs = prepared(spec.inputs(model.config, grid), "cuda")
-            row = compare(model, inputs, STEPS)
-            save("runs", {f"{spec.label}, {size}, {mode}": row})
-            stock[mode] = row["stock s"]
-    if spec.fp8:
-        save("runs", {f"{spec.label}, {size}, compiled, fp8": with_fp8(model, inputs, STEPS, stock)})
+            save("runs", {f"{spec.label}, {size}, {mode}": compare(model, inputs, STEPS)})
+
+
+def measure_fp8(spec: Model) -> None:
+    """Times the fastest recipe against stock, which runs eagerly."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    model, ((size, grid),) = random_model(spec), spec.grids.items()
+    inputs = prepared(spec.inputs(model.config, grid), "cuda")
+    stock = timed_run(model, inputs, STEPS)
+    quantize_(model.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
+    compile_blocks(model)
+    seconds = timed_run(model, inputs, STEPS, "fast")
+    row = {"stock s": stock, "fast s": seconds, "fast ratio": stock / seconds}
+    save("runs", {f"{spec.label}, {size}, compiled with fp8 against eager": row})
 
 
 def compile_blocks(model: Any) -> None:
@@ -211,4 +213,5 @@ def compile_blocks(model: Any) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {name: partial(measure, spec) for name, spec in MODELS.items()})
+    parts = {name: partial(measure, spec) for name, spec in MODELS.items()}
+    run_parts(__doc__, parts | {"wan-14b-fp8": partial(measure_fp8, MODELS["wan-14b"])})

@@ -7,10 +7,14 @@ random inputs nabla's default keeps nine tiles in ten, so its rows take a thresh
 fastvideo-kernel installed, and TurboDiffusion's folder `turbodiffusion` on the path.
 """
 
+import contextlib
 import importlib.util
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -89,6 +93,20 @@ def kandinsky(grid: Grid, device: torch.device) -> Call:
     return torch.compile(call)
 
 
+def flex_tiles_of_64() -> contextlib.AbstractContextManager[Any]:
+    """Gives FlexAttention tiles that divide NABLA's blocks. On Hopper its default ones do not, and fail to compile."""
+    from torch._inductor.choices import InductorChoices as Choices
+
+    def with_tiles(configs: Callable[..., list[Any]], *sides: str) -> Callable[..., list[Any]]:
+        return lambda *arguments: [replace(configs(*arguments)[0], num_warps=4, **dict.fromkeys(sides, 64))]
+
+    return mock.patch.multiple(
+        Choices,
+        get_flex_attention_fwd_configs=with_tiles(Choices.get_flex_attention_fwd_configs, "block_m", "block_n"),
+        get_flex_attention_bwd_configs=with_tiles(Choices.get_flex_attention_bwd_configs, "block_n1", "block_m2"),
+    )
+
+
 def publishers_calls(grid: Grid, q: Tensor) -> dict[str, Call]:
     calls, dim = {}, q.shape[2] * q.shape[3]
     if importlib.util.find_spec("fastvideo_kernel"):
@@ -112,7 +130,8 @@ def at_kandinsky_size() -> None:
     tensors = timing.random_inputs(grid.tokens, heads, size)
     ours = partial(vidattn.build({"type": "nabla", "cdf_threshold": NABLA_THRESHOLD}), grid=grid)
     calls = {"cuDNN": timing.sdpa, "nabla": ours, "Kandinsky's nabla": kandinsky(grid, tensors[0].device)}
-    timing.compare("trained", timing.label(grid[:3], heads, size), calls, tensors)
+    with flex_tiles_of_64():
+        timing.compare("trained", timing.label(grid[:3], heads, size), calls, tensors)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class Run(NamedTuple):
 
 
 RUNS = {
-    "demo": Run(list(PROMPTS) * 4, "--batch 8 --save-every 500", 256),
+    "demo": Run(list(PROMPTS) * 4, "--batch 8 --train-steps 1000 --save-every 1000", 256),
     "demo-short": Run(list(PROMPTS), "--steps 6 --accumulate 1 --train-steps 400", 32),
 }
 
