@@ -79,6 +79,8 @@ def test_both_recipes_for_diffsynth_follow_the_rules_alike():
         with vidattn.record() as calls:
             videos.append([pipe.model_fn(dit=pipe.dit, latents=latents) for _ in each_step([999, 500])])
         assert [call.kept for call in calls] == [1, 1, 1, 0.25]
+        with pytest.raises(vidattn.ConfigError, match="step"):  # and does not stay at the last run's last step
+            pipe.model_fn(dit=pipe.dit, latents=latents)
     torch.testing.assert_close(*videos, rtol=0, atol=0)
     assert torch.equal(videos[0][0], model_fn(dit, latents))
 
