@@ -162,10 +162,12 @@ def original_names(model):
 @pytest.mark.parametrize(
     ("kind", "sigmas"), [("fastwan", [1, 28 / 37, 12 / 23]), ("turbowan", [0.98765, 0.93378, 0.85290, 0.60898])]
 )
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
-def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, tmp_path, monkeypatch):
+def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, where, tmp_path, monkeypatch):
     import few_steps
 
+    monkeypatch.setattr(few_steps.loading, "default_device", lambda: where)
     (pipe, arguments), seen = PIPELINES["wan"](), []
     arguments = {name: x for name, x in arguments.items() if name not in ("num_inference_steps", "guidance_scale")}
     tuned, flags = copy.deepcopy(pipe.transformer), ["--model=model", *flags_of(arguments, tmp_path)]
@@ -188,7 +190,7 @@ def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, tmp_path, 
 
     def sample(dtype):
         torch.manual_seed(0)
-        model, clean = copy.deepcopy(tuned).to(dtype), torch.zeros_like(seen[0])
+        model, clean = copy.deepcopy(tuned).to(where, dtype), torch.zeros_like(seen[0])
         for sigma in sigmas:
             x = clean.lerp(torch.randn_like(clean), sigma).to(dtype)
             timestep, text = clean.new_full((1,), 1000 * sigma), arguments["prompt_embeds"].to(x)
