@@ -251,7 +251,7 @@ def backward(
     permute = isinstance(layout, Blocks) and not (layout.in_order and fits_tma(q) and fits_tma(grads.out))
     stats, queries, out_grad = preprocess(plan, q, v, params, output, grads, permute)
     # Two consumers need a step whose dq has two pieces. With one, two programs share an SM. Key blocks of 64 go in
-    # pairs only with centroids: a skipped block's NaN then reaches dq, where otherwise it reaches nothing.
+    # pairs only with centroids: a pair lets a skipped block's NaN into dq, which its centroid would do anyway.
     single = isinstance(layout, Blocks) and (
         (layout.key_block == 64 and not layout.fill_group) or layout.query_block == width == 64
     )
