@@ -1,93 +1,127 @@
 """Spends a head's budget on its best pairs of blocks, whichever query blocks they belong to.
 
-One program takes a head, and finds the lowest score to keep by bisection. A sample tells it where to look first.
+It is a radix select on a score's two digits, its exponent and its mantissa. A head is cut into parts, one for each
+program. Two launches count the digits in each part, and a third marks the pairs.
 """
 
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.launch import Stride, launch
-from vidattn.variants.cluster import centroids, tree
+from vidattn.core import settings
+from vidattn.variants.cluster.centroids import NEVER, SCORE_CHUNK
 
-_LAST, _ALWAYS, _JITTER = map(tl.constexpr, (centroids.LAST, centroids.ALWAYS, tree.JITTER))
-_CHUNK, _SAMPLE = tl.constexpr(centroids.SCORE_CHUNK), tl.constexpr(4096)
+_NEVER, _CHUNK = map(tl.constexpr, (NEVER, SCORE_CHUNK))
+_EXPONENTS, _MANTISSAS, _ROWS = map(tl.constexpr, (256, 128, 32))
+_PROGRAMS = 512  # about as many as a large GPU runs at one time
+
+
+class _Budget(NamedTuple):
+    scores: Any
+    stride: int  # of a head
+    size: int
+    parts: int
+    part_chunks: int
+    pairs: int  # to keep
+    head_pairs: Any  # one for each head, in place of `pairs`, or None
+    exponents: Any  # each part's histogram
+    mantissas: Any  # that of the scores which have the exponent of the lowest one to keep
+
+
+class _Part(NamedTuple):
+    head: Any
+    number: Any
+    first: Any  # within the head
+    size: Any
+    scores: Any
 
 
 @triton.jit
-def _load_chunk(scores: tl.tensor, size: tl.tensor, first: tl.tensor) -> tl.tensor:
+def load_chunk(scores: tl.tensor, size: tl.tensor, first: tl.tensor) -> tl.tensor:
     """Loads whole vectors, which may reach into the padding after a head's scores."""
     places = first + tl.arange(0, _CHUNK)
-    return tl.where(places < size, tl.load(scores + places), 0)
+    return tl.where(places < size, tl.load(scores + places), _NEVER).to(tl.int32)
 
 
 @triton.jit
-def count_from(scores: tl.tensor, size: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Counts a head's scores that reach `limit`."""
-    counts = tl.zeros([_CHUNK], tl.int32)
-    for first in tl.range(0, size, _CHUNK, num_stages=3):
-        counts += (_load_chunk(scores, size, first) >= limit).to(tl.int32)
-    return tl.sum(counts.to(size.dtype))
+def _own_part(budget: _Budget) -> _Part:
+    head, number = (tl.program_id(0) // budget.parts).to(tl.int64), tl.program_id(0) % budget.parts
+    first = (number * budget.part_chunks).to(tl.int64) * _CHUNK
+    size = tl.minimum(budget.size - first, budget.part_chunks * _CHUNK).to(tl.int32)
+    return _Part(head, number, first, size, budget.scores + head * budget.stride + first)
 
 
 @triton.jit
-def nth_best(sample: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Returns the highest limit that `rank` of the sample's scores reach."""
-    limit = 0
-    for bit in range(15):
-        trial = limit + (1 << (14 - bit))
-        limit = tl.where(tl.sum((sample >= trial).to(tl.int32)) >= rank, trial, limit)
-    return limit
+def _choose_digit(
+    table: tl.tensor, bins: tl.constexpr, parts: tl.tensor, part: _Part, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the digit of the score of rank `wanted`, its rank within that digit, and the earlier parts' count."""
+    digits, sums, earlier = tl.arange(0, bins), tl.zeros([bins], tl.int64), tl.zeros([bins], tl.int64)
+    for first in range(0, parts, _ROWS):
+        rows = first + tl.arange(0, _ROWS)[:, None]
+        counts = tl.load(table + (part.head * parts + rows) * bins + digits[None, :], rows < parts, other=0)
+        sums += tl.sum(counts.to(tl.int64), 0)
+        earlier += tl.sum(tl.where(rows < part.number, counts, 0).to(tl.int64), 0)
+    above = tl.sum(sums) - tl.cumsum(sums)
+    digit = tl.min(tl.where(above < wanted, digits, bins - 1))
+    return digit, wanted - tl.sum(tl.where(digits > digit, sums, 0)), tl.sum(tl.where(digits == digit, earlier, 0))
 
 
 @triton.jit
-def _guess_limit(scores: tl.tensor, size: tl.tensor, count: tl.tensor) -> tl.tensor:
-    draws = tl.arange(0, _SAMPLE).to(tl.int64)
-    drawn = tl.load(scores + (draws * size + draws * draws * _JITTER % size) // _SAMPLE)
-    return nth_best(drawn, (tl.cast(count, tl.int64) * _SAMPLE // size).to(tl.int32))
+def _choose_exponent(budget: _Budget, part: _Part) -> tuple[tl.tensor, ...]:
+    wanted = budget.pairs if budget.head_pairs is None else tl.load(budget.head_pairs + part.head)
+    return _choose_digit(budget.exponents, _EXPONENTS, budget.parts, part, wanted)
 
 
 @triton.jit
-def _keep_best_kernel(
-    scores: tl.tensor, stride: tl.tensor, keep: tl.tensor, size: tl.tensor, count: tl.tensor, by_head: tl.constexpr
-) -> None:
-    head = tl.program_id(0).to(tl.int64)
-    if by_head:
-        count = tl.load(count + head).to(size.dtype)
-    scores, keep = scores + head * stride, keep + head * size
-    # The limit is `low` or more, and under `high`, from which on there are `above` scores.
-    trial, above = _guess_limit(scores, size, count), size * 0
-    reach, low, high = 8, trial * 0 + _LAST, trial * 0 + _ALWAYS + 1
-    while high - low > 1:
-        trial = tl.where((low < trial) & (trial < high), trial, (low + high) // 2)
-        found = count_from(scores, size, trial)
-        enough = found >= count
-        low, high, above = tl.where(enough, trial, low), tl.where(enough, high, trial), tl.where(enough, above, found)
-        trial, reach = trial + tl.where(enough, reach, -reach), 2 * reach
-    room = count - above
-    for first in tl.range(0, size, _CHUNK, num_stages=3):
-        chunk, places = _load_chunk(scores, size, first), first + tl.arange(0, _CHUNK)
-        tied = (chunk == low).to(tl.int32)
+def _count_exponents_kernel(budget: _Budget) -> None:
+    part, counts = _own_part(budget), tl.zeros([_EXPONENTS], tl.int32)
+    for first in range(0, part.size, _CHUNK):
+        counts += tl.histogram(load_chunk(part.scores, part.size, first) >> 7, _EXPONENTS)
+    tl.store(budget.exponents + tl.program_id(0) * _EXPONENTS + tl.arange(0, _EXPONENTS), counts)
+
+
+@triton.jit
+def _count_mantissas_kernel(budget: _Budget) -> None:
+    part, counts = _own_part(budget), tl.zeros([_MANTISSAS], tl.int32)
+    exponent = _choose_exponent(budget, part)[0]
+    for first in range(0, part.size, _CHUNK):
+        chunk = load_chunk(part.scores, part.size, first)
+        counts += tl.histogram(chunk & (_MANTISSAS - 1), _MANTISSAS, chunk >> 7 == exponent)
+    tl.store(budget.mantissas + tl.program_id(0) * _MANTISSAS + tl.arange(0, _MANTISSAS), counts)
+
+
+@triton.jit
+def _keep_best_kernel(budget: _Budget, keep: tl.tensor) -> None:
+    part = _own_part(budget)
+    exponent, wanted, _ = _choose_exponent(budget, part)
+    mantissa, wanted, earlier = _choose_digit(budget.mantissas, _MANTISSAS, budget.parts, part, wanted)
+    limit = exponent * _MANTISSAS + mantissa
+    room = tl.where(limit == _NEVER, 0, wanted - earlier)  # for scores that equal the limit
+    for first in range(0, part.size, _CHUNK):
+        chunk = load_chunk(part.scores, part.size, first)
+        tied, places = (chunk == limit).to(tl.int32), first + tl.arange(0, _CHUNK)
         ties = tl.sum(tied)
-        kept = chunk > tl.where(ties <= room, low - 1, low)
+        kept = chunk > tl.where(ties <= room, limit - 1, limit)
         if (room > 0) & (room < ties):
             kept |= (tied > 0) & (tl.cumsum(tied) <= room)
-        tl.store(keep + places, kept, places < size)
+        tl.store(keep + part.head * budget.size + part.first + places, kept, places < part.size)
         room -= ties
 
 
 def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
-    batch, heads, rows, columns = keep.shape
-    launch(
-        plan,
-        _keep_best_kernel,
-        batch * heads,
-        scores,
-        Stride(scores.stride(1)),
-        keep,
-        rows * columns,
-        count,
-        isinstance(count, Tensor),
-        num_warps=16,
-    )
+    heads, size = keep.shape[:2].numel(), keep.shape[2:].numel()
+    chunks = triton.cdiv(size, SCORE_CHUNK)
+    part_chunks = triton.cdiv(chunks, max(1, (settings.current().table_size or _PROGRAMS) // heads))
+    parts = triton.cdiv(chunks, part_chunks)
+    tables = (plan.empty((heads, parts, bins.value), torch.int32) for bins in (_EXPONENTS, _MANTISSAS))
+    counts = (0, count) if isinstance(count, Tensor) else (count, None)
+    budget = _Budget(scores, Stride(scores.stride(1)), size, parts, part_chunks, *counts, *tables)
+    launch(plan, _count_exponents_kernel, heads * parts, budget, num_warps=8)
+    launch(plan, _count_mantissas_kernel, heads * parts, budget, num_warps=8)
+    launch(plan, _keep_best_kernel, heads * parts, budget, keep, num_warps=8)

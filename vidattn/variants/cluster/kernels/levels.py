@@ -6,12 +6,31 @@ from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.launch import Stride, launch
-from vidattn.variants.cluster.centroids import LAST
-from vidattn.variants.cluster.kernels.budget import count_from, nth_best
+from vidattn.variants.cluster.centroids import LAST, SCORE_CHUNK
+from vidattn.variants.cluster.kernels.budget import load_chunk
 from vidattn.variants.cluster.probes import LADDER, PROBE_TILE, SCORE_SAMPLE, Levels, Target
 
 _LADDER, _LEVELS, _WHOLE = tl.constexpr(LADDER), tl.constexpr(len(LADDER)), tl.constexpr(LADDER[-1])
-_LAST, _SAMPLE, _TILE = map(tl.constexpr, (LAST, SCORE_SAMPLE, PROBE_TILE))
+_LAST, _CHUNK, _SAMPLE, _TILE = map(tl.constexpr, (LAST, SCORE_CHUNK, SCORE_SAMPLE, PROBE_TILE))
+
+
+@triton.jit
+def _count_from(scores: tl.tensor, size: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Counts a head's scores that reach `limit`."""
+    counts = tl.zeros([_CHUNK], tl.int32)
+    for first in tl.range(0, size, _CHUNK, num_stages=3):
+        counts += (load_chunk(scores, size, first) >= limit).to(tl.int32)
+    return tl.sum(counts.to(size.dtype))
+
+
+@triton.jit
+def _nth_best(sample: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """Returns the highest limit that `rank` of the sample's scores reach."""
+    limit = 0
+    for bit in range(15):
+        trial = limit + (1 << (14 - bit))
+        limit = tl.where(tl.sum((sample >= trial).to(tl.int32)) >= rank, trial, limit)
+    return limit
 
 
 @triton.jit
@@ -25,10 +44,10 @@ def _levels_kernel(
         share = tl.where(program % _LEVELS == level, _LADDER[level], share)
     sample = tl.load(scores + tl.load(drawn + tl.arange(0, _SAMPLE)))
     free = tl.maximum(tl.sum((sample >= _LAST).to(tl.int32)) - fixed, 0)
-    limit = nth_best(sample, tl.maximum(fixed + free * share // _WHOLE, 1))
+    limit = _nth_best(sample, tl.maximum(fixed + free * share // _WHOLE, 1))
     limit = tl.where(share == _WHOLE, _LAST, tl.maximum(limit, _LAST))
     tl.store(into.limits + program, limit)
-    tl.store(into.counts + program, count_from(scores, size, limit))
+    tl.store(into.counts + program, _count_from(scores, size, limit))
 
 
 @triton.jit
