@@ -95,6 +95,7 @@ def tile_arguments(
         NUM_STAGES=tiles.num_stages,
         QUERY_BLOCK=query_block,
         KEY_BLOCK=key_block,
+        ENTRY_STEPS=(query_block if over_keys else key_block) // inner,  # for each entry of a list
         HEAD_DIM=head_size,
         BLOCK_D=max(padded_head_dim(head_size), 32 if eight_bit else 0),
         HEAD_DIM_V=value_size,

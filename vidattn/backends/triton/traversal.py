@@ -154,14 +154,13 @@ def inner_loop(work: WorkTile, head: tl.tensor, sizes: Sizes, tables: Tables, cf
     """Returns the steps that one query head takes for this tile."""
     if cfg.SPARSE:
         block: tl.constexpr = cfg.BLOCK_OUTER if cfg.PAIRS else cfg.KEY_BLOCK if cfg.OVER_KEYS else cfg.QUERY_BLOCK
-        parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
         blocks = sizes.tiles // (block // cfg.BLOCK_OUTER)
         header = tables.headers + 3 * (head_row(work, head, sizes) * blocks + work.first // block)
         partials, length = tl.load(header + 1).to(tl.int32), tl.load(header + 2).to(tl.int32)
         if cfg.GATHER:
             masked_steps, steps = (partials + (length & 1) + 1) >> 1, (length + 1) >> 1
         else:
-            masked_steps, steps = partials * parts, length * parts
+            masked_steps, steps = partials * cfg.ENTRY_STEPS, length * cfg.ENTRY_STEPS
         loop = InnerLoop(masked_steps, steps, tables.entries + tl.load(header), length)
     else:
         loop = _band(work, sizes, cfg)
@@ -171,8 +170,7 @@ def inner_loop(work: WorkTile, head: tl.tensor, sizes: Sizes, tables: Tables, cf
 @triton.jit
 def step_entry(loop: InnerLoop, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Returns the list's entry for a step of a block-sparse loop."""
-    parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
-    return tl.load(loop.origin + step // parts)
+    return tl.load(loop.origin + step // cfg.ENTRY_STEPS)
 
 
 @triton.jit
@@ -182,8 +180,7 @@ def entry_block(entry: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def entry_start(entry: tl.tensor, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    parts: tl.constexpr = (cfg.QUERY_BLOCK if cfg.OVER_KEYS else cfg.KEY_BLOCK) // cfg.BLOCK_INNER
-    return (entry_block(entry, cfg) * parts + step % parts) * cfg.BLOCK_INNER
+    return (entry_block(entry, cfg) * cfg.ENTRY_STEPS + step % cfg.ENTRY_STEPS) * cfg.BLOCK_INNER
 
 
 @triton.jit
@@ -231,12 +228,18 @@ def valid_keys(work: WorkTile, keys: tl.tensor, sizes: Sizes, tables: Tables, cf
 
 
 @triton.jit
+def _groups_of(keys: tl.tensor, sizes: Sizes, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns a head's count of groups, the group that each of these keys stands for, and whether it is a centroid."""
+    groups, group = sizes.key_slots // cfg.FILL_GROUP, keys - sizes.key_slots
+    return groups, group, (group >= 0) & (group < groups)
+
+
+@triton.jit
 def seen_bias(
     work: WorkTile, keys: tl.tensor, sizes: Sizes, tables: Tables, scale: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
     """Returns what to add to these keys' scores where they are seen: a centroid's bias, 0, or -inf for a hole."""
-    groups, group = sizes.key_slots // cfg.FILL_GROUP, keys - sizes.key_slots
-    centroid = (group >= 0) & (group < groups)
+    groups, group, centroid = _groups_of(keys, sizes, cfg)
     if tables.centroid_bias is None:
         size = tl.load(tables.group_sizes + work.key_row * groups + group, centroid, other=0)
         bias = tl.where(size > 0, tl.log(tl.maximum(size, 1).to(tl.float32)), float("-inf"))
@@ -250,10 +253,9 @@ def kept_centroids(
     work: WorkTile, head: tl.tensor, block: tl.tensor, keys: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr
 ) -> tl.tensor:
     """Tells which of these keys are centroids that a query block does not see, as it keeps their own keys."""
-    group = keys - sizes.key_slots
+    _, group, centroid = _groups_of(keys, sizes, cfg)
     row = head_row(work, head, sizes) * (sizes.query_slots // cfg.QUERY_BLOCK) + block
     kept_row = tables.keep + row * (sizes.key_slots // cfg.KEY_BLOCK)
-    centroid = (group >= 0) & (group < sizes.key_slots // cfg.FILL_GROUP)
     return tl.load(kept_row + group // (cfg.KEY_BLOCK // cfg.FILL_GROUP), centroid, other=0)
 
 
@@ -279,9 +281,8 @@ def add_bias_grads(
     work: WorkTile, keys: tl.tensor, grads: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexpr
 ) -> None:
     """Adds to the gradient of the bias, for those of these keys that are centroids."""
-    groups, group = sizes.key_slots // cfg.FILL_GROUP, keys - sizes.key_slots
-    places = tables.centroid_bias_grad + work.key_row * groups + group
-    tl.atomic_add(places, grads, (group >= 0) & (group < groups), sem="relaxed")
+    groups, group, centroid = _groups_of(keys, sizes, cfg)
+    tl.atomic_add(tables.centroid_bias_grad + work.key_row * groups + group, grads, centroid, sem="relaxed")
 
 
 @triton.jit
