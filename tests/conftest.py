@@ -153,6 +153,13 @@ def kernel_device():
         yield torch.device("cuda" if GPU else "cpu")
 
 
+@pytest.fixture(params=[1, 3], ids=["whole", "in segments"])
+def segments(request):
+    """Hopper's backward pass takes the queries of a long video in segments."""
+    with override(segments=request.param):
+        yield
+
+
 @pytest.fixture
 def deterministic():
     """Hopper's fastest backward pass sums dq in any order."""

@@ -97,6 +97,11 @@ def many_lengths(layer):
         both_ways(partial(layer, grid=(length // 100, 10, 10)), 64, length=length)
 
 
+def in_segments(layer):
+    with override(segments=3):
+        both_ways(layer, 128)
+
+
 def masked(layer):
     return partial(layer, key_mask=torch.ones(1, 1000, dtype=torch.bool))
 
@@ -116,6 +121,7 @@ CASES = {
     "bsa-chunk-64": partial(both_ways, bsa(chunk=(4, 4, 4)), 128),
     "bsa-key-chunk-64": partial(both_ways, bsa(key_chunk=(4, 4, 4)), 128),
     "bsa-chunk-256": partial(both_ways, bsa(chunk=(4, 8, 8)), 128),
+    "bsa-segments": partial(in_segments, bsa()),
     "dense-masked": partial(both_ways, masked(vidattn.attention), 128),
     "dense-strided": partial(both_ways, vidattn.attention, 128, spacing=2),
     "causal-128": partial(both_ways, partial(flash_attn_func, causal=True), 128),

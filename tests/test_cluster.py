@@ -104,7 +104,7 @@ def test_any_length(device, length, sparsity, size):
 @pytest.mark.parametrize(
     ("block", "size", "dtype"), [(128, 128, torch.half), (256, 64, torch.half), (64, 128, torch.half)]
 )
-def test_long_lists(device, block, size, dtype):
+def test_long_lists(device, segments, block, size, dtype):
     q, k, v = inputs(device, 4500, heads=1, size=size, dtype=dtype)
     check([2 * q, 2 * k, v], Grid(11, 20, 20, start=30), block=block, sparsity=0.75)
 
@@ -180,14 +180,28 @@ def test_scores_equal_their_twin(kernel_device, poison):
     assert (found.cpu() - expected).abs().max() <= 1 and not found[:, :, :38, 10].any()
 
 
-@settings(max_examples=6)
-@given(st.integers(1, 20_000), st.sampled_from([2, 5, 300, 2**15]), st.floats(0, 1))
-def test_a_budget_is_spent_on_the_best_pairs(device, pairs, levels, share):
-    padded = torch.randint(levels, (1, 2, 3 * SCORE_CHUNK), generator=torch.Generator().manual_seed(9)).short()
-    scores, count = padded.to(device)[:, :, None, :pairs], max(1, int(share * pairs))
+def check_budget(device, pairs, levels, count):
+    length = -(-pairs // SCORE_CHUNK) * SCORE_CHUNK
+    padded = torch.randint(levels, (1, 2, length), generator=torch.Generator().manual_seed(9)).short()
+    scores = padded.to(device)[:, :, None, :pairs]
     keep = torch.empty(scores.shape, dtype=torch.bool, device=device)
     passes.run(lambda plan, *x: passes_of(plan).keep_best(plan, *x), scores, count, keep)
-    assert torch.equal(keep, (scores.argsort(descending=True, stable=True).argsort() < count) & (scores > 0))
+    ranks = scores.argsort(descending=True, stable=True).argsort()
+    assert torch.equal(keep, (ranks < torch.as_tensor(count, device=device).view(1, -1, 1, 1)) & (scores > 0))
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 20_000), st.sampled_from([2, 5, 300, 2**15]), st.floats(0, 1))
+def test_a_budget_is_spent_on_the_best_pairs(device, pairs, levels, share):
+    check_budget(device, pairs, levels, max(1, int(share * pairs)))
+
+
+@pytest.mark.parametrize("programs", [2, 6, 80])
+@pytest.mark.parametrize("levels", [3, 2**15])
+def test_a_budget_among_the_parts_of_a_long_head(device, levels, programs):
+    """With three levels, the ties run out in a late part for one head, and in an early one for the other."""
+    with override(table_size=programs):
+        check_budget(device, 35 * SCORE_CHUNK - 5, levels, torch.tensor([[188_000, 20_000]], device=device))
 
 
 def test_selection_in_slabs(device):

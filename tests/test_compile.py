@@ -16,7 +16,7 @@ SAMPLE = {
     "sm_80": ["bsa-128", "8bit-128"],
     "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256", "topk-128", "correction-fp32"],
     "sm_89": ["bsa-64", "8bit-128"],
-    "sm_90": ["bsa-64", "bsa-128", "bsa-chunk-64", "dense-128", "8bit-bound", "8bit-dense", "softpick-causal-128"],
+    "sm_90": ["bsa-64", "bsa-segments", "bsa-chunk-64", "dense-128", "8bit-bound", "8bit-dense", "softpick-causal-128"],
     "sm_100": ["bsa-128"],
     "sm_120": ["bsa-128"],
     "gfx942": ["bsa-128", "bsa-256", "cluster-256-fp32"],

@@ -74,7 +74,7 @@ def test_bf16_with_long_lists(device, chunk, size):
 @pytest.mark.parametrize("device", ["native"], indirect=True)
 @pytest.mark.parametrize(("chunk", "size"), [((4, 4, 4), 128), ((4, 4, 8), 128), ((4, 4, 8), 64)], ids=str)
 @pytest.mark.parametrize("start", [0, 9], ids=["7 key blocks", "8 key blocks"])
-def test_key_blocks_in_pairs(device, chunk, size, start):
+def test_key_blocks_in_pairs(device, segments, chunk, size, start):
     """Hopper's backward takes two at a time, of which one may be skipped, empty or centroids. Tiles outnumber SMs."""
     grid = Grid(7, 8, 8, start=start)
     key_mask = torch.arange(448 + start, device=device) < torch.tensor([[500], [150]], device=device)

@@ -20,9 +20,9 @@ def random_pattern(batch, heads, queries, keys, blocks):
     return vidattn.BlockPattern.from_mask(keep, blocks), allowed
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [48, 64, 128])
 @pytest.mark.parametrize("blocks", [(128, 128), (64, 256), (128, 64)], ids=str)
-def test_blocks(poison, size, blocks):
+def test_blocks(poison, segments, size, blocks):
     pattern, allowed = random_pattern(2, 4, 1500, 1333, blocks)
     key_mask = torch.arange(1333, device="cuda") < torch.tensor([[1333], [700]], device="cuda")
     tensors = inputs("cuda", 1500, 1333, batch=2, heads=4, key_heads=2, size=size, dtype=torch.bfloat16)
@@ -78,7 +78,7 @@ def test_unequal_head_sizes(poison, dtype, size, value_size):
 
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize(("block", "key_heads"), [(128, 200), (128, 100), (64, 200)])
-def test_more_tiles_than_sms(poison, size, block, key_heads):
+def test_more_tiles_than_sms(poison, segments, size, block, key_heads):
     """Persistent programs then take several, of any length, none included."""
     pattern, allowed = random_pattern(1, 200, 390, 260, (block, block))
     tensors = inputs("cuda", 390, 260, heads=200, key_heads=key_heads, size=size, dtype=torch.bfloat16)
@@ -118,7 +118,7 @@ def test_a_row_does_not_depend_on_its_neighbours():
 
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("blocks", [(128, 128), (64, 128), (64, 64)], ids=str)
-def test_no_run_drops_a_tile(size, blocks):
+def test_no_run_drops_a_tile(segments, size, blocks):
     """Which program takes which tile depends on timing. Only dq may show that, and only in its rounding."""
     pattern, _ = random_pattern(1, 24, 1024, 4096, blocks)
     pattern.keep[..., 5] = False

@@ -71,6 +71,14 @@ def store_rows(
 
 
 @triton.jit
+def add_rows(
+    x: Rows, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, dims: tl.tensor, size: tl.constexpr, tile: tl.tensor
+) -> None:
+    mask = (dims < size)[None, :] if size < dims.shape[0] else None
+    tl.atomic_add(_addresses(x, batch, head, tokens, dims), tile, mask, sem="relaxed")
+
+
+@triton.jit
 def load_tile(
     x: tl.tensor,
     batch: tl.tensor,

@@ -16,7 +16,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.arguments import tile_arguments
 from vidattn.backends.triton.launch import Descriptor, launch
-from vidattn.backends.triton.memory import Rows, fits_tma, rows_of, store_rows
+from vidattn.backends.triton.memory import Rows, add_rows, fits_tma, rows_of, store_rows
 from vidattn.backends.triton.passes.preprocess import preprocess
 from vidattn.backends.triton.sm90.backward_loop import QueryHead, loop_with_fill, plain_loop
 from vidattn.backends.triton.sm90.backward_step import Exchange, KeyTile, Streamed, add_last_piece
@@ -37,6 +37,7 @@ from vidattn.backends.triton.sm90.pipeline import (
     receive_tile,
     tile_at,
 )
+from vidattn.backends.triton.sm90.segments import query_segments, segment_count
 from vidattn.backends.triton.sm90.warpgroup import memory_layout, mma_layout, operand_layout
 from vidattn.backends.triton.softmax import SoftmaxParams
 from vidattn.backends.triton.tiles import Tiles, padded_head_dim
@@ -154,6 +155,22 @@ def _mainloop(
 
 
 @gluon.jit
+def _write_grad(
+    x: Rows, work: WorkTile, grad: gl.tensor, steps: gl.tensor, size: gl.constexpr, group: gl.constexpr
+) -> None:
+    """Stores a consumer's dk or dv, or adds it to the sum of the segments, which is in fp32."""
+    adds: gl.constexpr = x.data.dtype.element_ty == gl.float32
+    layout: gl.constexpr = grad.type.layout if adds else memory_layout(grad.shape[1])
+    first, dims = work.first + 64 * group, gl.arange(0, grad.shape[1], gl.SliceLayout(0, layout))
+    slots = first + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    if not adds:
+        result = gl.convert_layout(grad.to(x.data.dtype.element_ty), layout)
+        store_rows(x, work.batch, work.head, slots, slots < work.keys, dims, size, result)
+    elif (steps > 0) & (first < work.keys):
+        add_rows(x, work.batch, work.head, slots, dims, size, grad)
+
+
+@gluon.jit
 def _consumer(
     results: _Results,
     buffers: Streamed,
@@ -166,20 +183,14 @@ def _consumer(
     group: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = memory_layout(cfg.BLOCK_D)
-    dtype: gl.constexpr = exchange.tiles.dtype
     tile_id, turn, done = gl.program_id(0), 0, 0
     while tile_id < num_tiles:
-        work = _key_tile(tile_id, num_tiles, sizes, tables, cfg)
+        work, begin = _key_tile(tile_id, num_tiles, sizes, tables, cfg), done
         key_grad, value_grad, done = _mainloop(
             results.dq_accum, buffers, exchange, turn, done, work, sizes, tables, softmax, group, cfg
         )
-        slots = work.first + 64 * group + gl.arange(0, 64, gl.SliceLayout(1, layout))
-        dims, live = gl.arange(0, cfg.BLOCK_D, gl.SliceLayout(0, layout)), slots < work.keys
-        key_result = gl.convert_layout(key_grad.to(dtype), layout)
-        store_rows(results.k_grad, work.batch, work.head, slots, live, dims, cfg.HEAD_DIM, key_result)
-        value_result = gl.convert_layout(value_grad.to(dtype), layout)
-        store_rows(results.v_grad, work.batch, work.head, slots, live, dims, cfg.HEAD_DIM_V, value_result)
+        _write_grad(results.k_grad, work, key_grad, done - begin, cfg.HEAD_DIM, group)
+        _write_grad(results.v_grad, work, value_grad, done - begin, cfg.HEAD_DIM_V, group)
         tile_id, turn = receive_tile(scheduler, turn), turn + 1
 
 
@@ -236,7 +247,16 @@ def _hopper_backward_kernel(
         )
 
 
-def backward(
+def _has_one_consumer(layout: Blocks, width: int) -> bool:
+    """Tells whether a program takes only 64 keys, in which case two programs share an SM.
+
+    Two consumers need a step whose dq has two pieces. Key blocks of 64 go in pairs only with centroids: a pair lets a
+    skipped block's NaN into dq, which its centroid would do anyway.
+    """
+    return (layout.key_block == 64 and not layout.fill_group) or layout.query_block == width == 64
+
+
+def _launch(
     plan: Plan,
     q: Tensor,
     k: Tensor,
@@ -250,11 +270,7 @@ def backward(
     # TMA reads zeros past the last token, so queries that are in order are streamed from where they lie.
     permute = isinstance(layout, Blocks) and not (layout.in_order and fits_tma(q) and fits_tma(grads.out))
     stats, queries, out_grad = preprocess(plan, q, v, params, output, grads, permute)
-    # Two consumers need a step whose dq has two pieces. With one, two programs share an SM. Key blocks of 64 go in
-    # pairs only with centroids: a pair lets a skipped block's NaN into dq, which its centroid would do anyway.
-    single = isinstance(layout, Blocks) and (
-        (layout.key_block == 64 and not layout.fill_group) or layout.query_block == width == 64
-    )
+    single = isinstance(layout, Blocks) and _has_one_consumer(layout, width)
     tiles = Tiles(64, 64, 4, 2) if single else Tiles(2 * 64 * 64 // width, 128, 4, 3)
     num_tiles, _, shared = tile_arguments(plan, q, v, params, tiles, use_tma=True, over_keys=True, gathers=not single)
     dq_accum = plan.zeros((*stats.delta.shape, width), torch.float32)
@@ -274,3 +290,23 @@ def backward(
         maxnreg=128 if single else None,
     )
     postprocess(plan, dq_accum, into.q, v, params)
+
+
+def backward(
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    params: AttentionParams,
+    output: Output,
+    grads: OutputGrads,
+    into: InputGrads,
+) -> None:
+    layout, width = params.layout, padded_head_dim(q.shape[3])
+    if not isinstance(layout, Blocks) or (count := segment_count(layout, width, _has_one_consumer(layout, width))) == 1:
+        return _launch(plan, q, k, v, params, output, grads, into)
+    k_sum, v_sum = (plan.zeros(x.shape, torch.float32) for x in (into.k, into.v))
+    for segment in query_segments(plan, layout, count):
+        _launch(plan, q, k, v, params._replace(layout=segment), output, grads, InputGrads(into.q, k_sum, v_sum))
+    plan.call(Tensor.copy_, into.k, k_sum)
+    plan.call(Tensor.copy_, into.v, v_sum)
