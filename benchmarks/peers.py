@@ -47,7 +47,7 @@ Call = tuple[Attention, Sequence[Tensor]]
 
 SHAPES = [(32_768, 12, 128), (76_800, 40, 128), (18_432, 48, 64)]
 SHORT = 4096
-ROUNDS = 8
+ROUNDS = 4
 CHUNKS = {128: (4, 4, 8), 64: (4, 4, 4)}
 TOLERANCE = 0.02  # rounding to bf16 alone leaves two kernels about 0.004 apart
 

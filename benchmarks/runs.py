@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import vidattn
 from benchmarks.timing import Row, run_parts, save
 
-STEPS = 5
+STEPS, TURNS = 5, 4
 PRESETS = "auto", "fast"
 
 Grid = tuple[int, int, int]
@@ -141,7 +141,7 @@ def denoise(model: nn.Module, inputs: Inputs, steps: int, applied: bool, only: l
 def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None) -> float:
     """Returns the seconds of a run, after an untimed step of each kind on two blocks, which compiles.
 
-    Short runs are repeated for a second and a half, and the best counts.
+    Short runs are repeated for half a second, and the best counts.
     """
     if preset is not None:
         vidattn.apply(model, preset)
@@ -152,17 +152,21 @@ def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None)
     run(only=[0, steps - 1])
     setattr(model, name, blocks)
     times = [run()]
-    while sum(times) < 1.5:
+    while sum(times) < 0.5:
         times.append(run())
     vidattn.remove(model)
     return min(times)
 
 
 def compare(model: nn.Module, inputs: Inputs, steps: int) -> Row:
-    row = {"stock s": timed_run(model, inputs, steps)}
-    for preset in PRESETS:
-        seconds = timed_run(model, inputs, steps, preset)
-        row |= {f"{preset} s": seconds, f"{preset} ratio": row["stock s"] / seconds}
+    """Times stock and each preset. Runs of under a second take turns, as the host's speed drifts."""
+    turns: list[list[float]] = []
+    while not turns or (turns[0][0] < 1 and len(turns) < TURNS):
+        turns.append([timed_run(model, inputs, steps, preset) for preset in (None, *PRESETS)])
+    stock, *ours = map(min, zip(*turns, strict=True))
+    row = {"stock s": stock}
+    for preset, seconds in zip(PRESETS, ours, strict=True):
+        row |= {f"{preset} s": seconds, f"{preset} ratio": stock / seconds}
     return row
 
 
