@@ -170,7 +170,7 @@ class LayerSchedule(nn.Module):
             return attend(*arguments, **options)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """Also reads the names that earlier releases wrote, where a variant goes by its place among the rules."""
+        """Loads, also by the names that earlier releases wrote, where a variant goes by its place among the rules."""
         parts = [key.removeprefix(prefix).partition(".") for key in state_dict if key.startswith(prefix)]
         numbers = sorted({int(first) for first, _, _ in parts if first.isdecimal()})
         with_weights = [name for name in self.names if getattr(self, name).state_dict()]

@@ -28,6 +28,13 @@ class BlockLists(NamedTuple):
     entries: Tensor  # int32
 
 
+class ListRoom(NamedTuple):
+    """The entries of block lists, which are handed out as the lists are made."""
+
+    entries: Tensor  # int32
+    cursor: Tensor  # int64 [1]: how many are taken
+
+
 class Blocks(NamedTuple):
     """Block-sparse attention. k and v are permuted into blocks, and q is read through `query_order`.
 
@@ -47,6 +54,7 @@ class Blocks(NamedTuple):
     centroid_bias: Tensor | None = None  # fp32 [B, Hk, groups]: in place of log(size), and -inf for an empty group
     centroid_bias_grad: Tensor | None = None  # zeros, to which the backward pass adds that bias's gradient
     keeps_all: bool = False  # a promise that `keep` is True throughout
+    room: ListRoom | None = None  # for its lists, where it shares that with the other segments of a larger layout
 
     @property
     def centroid_blocks(self) -> int:

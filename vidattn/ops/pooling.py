@@ -67,7 +67,7 @@ def _means_gradients(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor |
 
 
 def _empty_spread(*flat: Any) -> tuple[Tensor, Tensor]:
-    """The second result is empty. The dispatcher takes no tuple of one."""
+    """Allocates the result, and an empty tensor, as the dispatcher takes no tuple of one."""
     x, _, order = _SCHEMA.unflatten(flat)
     return x.new_empty((x.shape[0], order.length, x.shape[1], x.shape[3])), x.new_empty(0, dtype=torch.bool)
 

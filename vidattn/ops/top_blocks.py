@@ -33,7 +33,7 @@ _SCHEMA = Schema(TopCall)
 
 
 def _empty(scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The second result is empty. The dispatcher takes no tuple of one."""
+    """Allocates the result, and an empty tensor, as the dispatcher takes no tuple of one."""
     return scores.new_empty(scores.shape, dtype=torch.bool), scores.new_empty(0, dtype=torch.bool)
 
 

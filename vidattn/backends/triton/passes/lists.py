@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import broadcast_strides
-from vidattn.core.layouts import BlockLists, Blocks
+from vidattn.core.layouts import BlockLists, Blocks, ListRoom
 from vidattn.core.order import cdiv
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(128)  # of the mask, at one time
@@ -144,9 +145,22 @@ def entries_per_head(layout: Blocks) -> int:
     return layout.max_pairs + layout.keep.shape[2] * layout.centroid_blocks
 
 
+def _empty_entries(plan: Plan, layout: Blocks, batch: int, heads: int) -> Tensor:
+    return plan.empty((batch * heads * entries_per_head(layout),), torch.int32)
+
+
+def _empty_headers(plan: Plan, batch: int, mask: Mask) -> Tensor:
+    return plan.empty((batch, mask.heads, mask.rows, 3), torch.int64)
+
+
 def empty_lists(plan: Plan, layout: Blocks, batch: int, mask: Mask) -> BlockLists:
-    headers = plan.empty((batch, mask.heads, mask.rows, 3), torch.int64)
-    return BlockLists(headers, plan.empty((batch * mask.heads * entries_per_head(layout),), torch.int32))
+    return BlockLists(_empty_headers(plan, batch, mask), _empty_entries(plan, layout, batch, mask.heads))
+
+
+def list_room(plan: Plan, layout: Blocks, batch: int, heads: int) -> ListRoom:
+    """Reserves the entries of all a layout's lists. A fixed pattern's are constants."""
+    with plan.once(layout.keep, layout.occupancy.counts):
+        return ListRoom(_empty_entries(plan, layout, batch, heads), plan.zeros((1,), torch.int64))
 
 
 def block_lists(
@@ -157,7 +171,8 @@ def block_lists(
     if pairs:
         mask = mask._replace(rows=cdiv(mask.rows, 2))
     cfg = kernel_config(OVER_KEYS=over_keys, PAIRS=pairs, KEY_BLOCK=layout.key_block)
+    entries, cursor = layout.room or list_room(plan, layout, batch, heads)
     with plan.once(mask.keep, mask.key_counts):
-        lists, cursor = empty_lists(plan, layout, batch, mask), plan.zeros((1,), torch.int64)
+        lists = BlockLists(_empty_headers(plan, batch, mask), entries)
         launch(plan, _list_kernel, batch * heads * cdiv(mask.rows, ROWS.value), mask, lists, cursor, cfg, num_warps=8)
     return lists

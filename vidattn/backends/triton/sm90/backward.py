@@ -306,7 +306,7 @@ def backward(
     if not isinstance(layout, Blocks) or (count := segment_count(layout, width, _has_one_consumer(layout, width))) == 1:
         return _launch(plan, q, k, v, params, output, grads, into)
     k_sum, v_sum = (plan.zeros(x.shape, torch.float32) for x in (into.k, into.v))
-    for segment in query_segments(plan, layout, count):
+    for segment in query_segments(plan, layout, q.shape[0], q.shape[2], count):
         _launch(plan, q, k, v, params._replace(layout=segment), output, grads, InputGrads(into.q, k_sum, v_sum))
     plan.call(Tensor.copy_, into.k, k_sum)
     plan.call(Tensor.copy_, into.v, v_sum)

@@ -7,6 +7,7 @@ goes to device memory for them. A segment's rows stay in the cache while all til
 from collections.abc import Iterator
 
 from vidattn.backends.plan import Plan
+from vidattn.backends.triton.passes.lists import list_room
 from vidattn.core import settings
 from vidattn.core.layouts import Blocks
 from vidattn.core.order import cdiv
@@ -25,16 +26,13 @@ def segment_count(layout: Blocks, width: int, narrow: bool) -> int:
     return max(1, min(count, layout.max_pairs * layout.query_block // layout.keep.shape[3] // _MIN_QUERIES))
 
 
-def query_segments(plan: Plan, layout: Blocks, count: int) -> Iterator[Blocks]:
+def query_segments(plan: Plan, layout: Blocks, batch: int, heads: int, count: int) -> Iterator[Blocks]:
     """Yields layouts that each have some of the query blocks, and all the keys."""
+    whole = layout._replace(in_order=False, lists=None, room=list_room(plan, layout, batch, heads))
     blocks, size = layout.keep.shape[2], layout.query_block
     height = cdiv(blocks, count)
     for first in range(0, blocks, height):
         keep = layout.keep[:, :, first : first + height]
-        yield layout._replace(
-            keep=plan.contiguous(keep) if layout.fill_group else keep,
-            query_order=layout.query_order[:, :, first * size : (first + height) * size],
-            max_pairs=min(layout.max_pairs, keep.shape[2:].numel()),
-            in_order=False,
-            lists=None,
-        )
+        with plan.once(keep):
+            keep = plan.contiguous(keep) if layout.fill_group else keep
+        yield whole._replace(keep=keep, query_order=layout.query_order[:, :, first * size : (first + height) * size])

@@ -110,7 +110,7 @@ def _errors_kernel(
     squares: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """One program takes a tile of one head's probes, all of which measure the same channels."""
+    """Measures a tile of one head's probes, all of which look at the same channels."""
     tiles = sizes.draws // cfg.BLOCK_M * cfg.PARTS
     row, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     batch, key_head, part = row // sizes.heads, row % sizes.heads // sizes.group, tile % cfg.PARTS

@@ -37,7 +37,7 @@ def _nth_best(sample: tl.tensor, rank: tl.tensor) -> tl.tensor:
 def _levels_kernel(
     scores: tl.tensor, stride: tl.tensor, size: tl.tensor, drawn: tl.tensor, fixed: tl.tensor, into: Levels
 ) -> None:
-    """One program takes one level of one head. `fixed` is the context's part of the sample."""
+    """Sets one level of one head. `fixed` is the context's part of the sample."""
     program, share = tl.program_id(0), 0
     scores += (program // _LEVELS).to(tl.int64) * stride
     for level in tl.static_range(_LEVELS):

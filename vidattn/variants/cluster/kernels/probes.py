@@ -60,7 +60,7 @@ def _powers(squares: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _draw_kernel(squares: tl.tensor, ends: tl.tensor, slots: tl.tensor, into: Probes, count: tl.tensor) -> None:
-    """One program takes a head. It stores the running sum of the chances in `ends`, and bisects it for each draw."""
+    """Draws one head's probes. It stores the running sum of the chances in `ends`, and bisects it for each draw."""
     row = tl.program_id(0).to(tl.int64)
     squares, ends = squares + row * slots, ends + row * slots
     tops, valid, sums = (
