@@ -26,7 +26,7 @@ from torch import Tensor
 
 import vidattn
 from benchmarks import quality, tune
-from benchmarks.timing import milliseconds, random_inputs, require_gpu, save
+from benchmarks.timing import by_turns, milliseconds, random_inputs, require_gpu, save
 from vidattn.config.reader import presets
 from vidattn.core.order import cdiv
 from vidattn.ops import cache
@@ -92,7 +92,7 @@ def times(args: argparse.Namespace) -> None:
     for block, precision in ((128, None), (128, "8bit"), (64, "8bit")):
         build = partial(cluster, sparsity=5 / 6, block=block, precision=precision)
         plain, measuring = (partial(layer, *tensors) for layer in (build(), build(max_error=1)))
-        before, after = milliseconds(plain), milliseconds(measuring)
+        before, after = by_turns((plain, measuring), 4, 300)
         setting = f"block {block}, {precision or 'bf16'}"
         save("bound", {f"{setting}: a sixth": {"ms": before, "measuring ms": after, "ratio": after / before}})
         for name, shares in budgets.items():

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 import vidattn
-from benchmarks.timing import label, milliseconds, random_inputs, run_parts, save, sdpa
+from benchmarks.timing import by_turns, label, random_inputs, run_parts, save, sdpa
 from vidattn.config.rules import load
 
 GRIDS, HEADS, SIZE = [(5, 30, 52), (10, 30, 52), (21, 30, 52)], 12, 128
@@ -30,7 +30,7 @@ VARIANTS = PRESETS | {
     "tile": {"type": "tile"},
     "radial": {"type": "radial"},
 }
-ROUNDS, ROUND_MS = 3, 50
+ROUNDS, ROUND_MS = 3, 150
 
 
 def host_milliseconds(call: Callable[[], object]) -> float:
@@ -58,10 +58,8 @@ def speed() -> None:
         tensors = random_inputs(math.prod(grid), heads, size)
         for name, config in (PRESETS if shape in LARGE else VARIANTS).items():
             call = partial(vidattn.build(config), *tensors, grid=grid)
-            # They take turns, as the card's clock follows its load.
             calls = partial(sdpa, *tensors), call, replay_of(call)
-            rounds = [[milliseconds(each, ROUND_MS) for each in calls] for _ in range(ROUNDS)]
-            dense, plain, replay = map(statistics.median, zip(*rounds, strict=True))
+            dense, plain, replay = by_turns(calls, ROUNDS, ROUND_MS)
             row = {"cuDNN ms": dense, "ms": plain, "ratio": dense / plain, "replay ms": replay}
             save("calls", {f"{label(*shape)}: {name}": row | {"host ms": host_milliseconds(call)}})
 

@@ -58,6 +58,15 @@ def milliseconds(call: Callable[[], object], duration: float = 400) -> float:
     return statistics.median(timed(min(500, max(3, round(duration / estimate)))))
 
 
+def by_turns(calls: Sequence[Callable[[], object]], rounds: int, duration: float) -> list[float]:
+    """Returns each call's median time in ms. The card's clock follows its load, so each round starts one call later."""
+    times: list[list[float]] = [[] for _ in calls]
+    for first in range(rounds):
+        for number in range(first, first + len(calls)):
+            times[number % len(calls)].append(milliseconds(calls[number % len(calls)], duration))
+    return list(map(statistics.median, times))
+
+
 def both_ways(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> tuple[float, float]:
     """Times a forward call, as in inference, and the backward call alone, in ms. That is NaN if there is none."""
     forward = milliseconds(lambda: function(*tensors))
