@@ -30,7 +30,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from benchmarks.timing import both_ways, hardware, random_inputs, require_gpu, save
+from benchmarks.timing import both_ways, hardware, random_inputs, require_gpu, save, turns
 from vidattn.backends.eager.passes import serpentine_tokens
 from vidattn.core.grid import Grid
 from vidattn.core.layouts import Blocks
@@ -185,11 +185,10 @@ def differences(call: Call, reference: Call) -> list[float]:
 
 
 def speeds(calls: Sequence[Call], operations: int) -> list[dict[str, float]]:
-    """Times the calls by turns, in both orders: a card that has been busy runs several percent slower."""
+    """Times the calls by turns, and returns the TFLOP/s of each."""
     times: list[list[tuple[float, float]]] = [[] for _ in calls]
-    for turn in range(ROUNDS):
-        for number in range(len(calls))[:: -1 if turn % 2 else 1]:
-            times[number].append(both_ways(*calls[number]))
+    for number in turns(len(calls), ROUNDS):
+        times[number].append(both_ways(*calls[number]))
     medians = [map(statistics.median, zip(*own, strict=True)) for own in times]
     return [
         {"forward TFLOP/s": operations / forward / 1e9, "backward TFLOP/s": 2.5 * operations / backward / 1e9}

@@ -58,12 +58,16 @@ def milliseconds(call: Callable[[], object], duration: float = 400) -> float:
     return statistics.median(timed(min(500, max(3, round(duration / estimate)))))
 
 
+def turns(count: int, rounds: int) -> list[int]:
+    """Returns the order in which to time calls. The card's clock follows its load, so each round starts one later."""
+    return [(first + number) % count for first in range(rounds) for number in range(count)]
+
+
 def by_turns(calls: Sequence[Callable[[], object]], rounds: int, duration: float) -> list[float]:
-    """Returns each call's median time in ms. The card's clock follows its load, so each round starts one call later."""
+    """Returns each call's median time in ms, over rounds in which they take `turns`."""
     times: list[list[float]] = [[] for _ in calls]
-    for first in range(rounds):
-        for number in range(first, first + len(calls)):
-            times[number % len(calls)].append(milliseconds(calls[number % len(calls)], duration))
+    for number in turns(len(calls), rounds):
+        times[number].append(milliseconds(calls[number], duration))
     return list(map(statistics.median, times))
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.launch import Stride, launch
 from vidattn.core import settings
+from vidattn.core.order import cdiv
 from vidattn.variants.cluster.centroids import NEVER, SCORE_CHUNK
 
 _NEVER, _CHUNK = map(tl.constexpr, (NEVER, SCORE_CHUNK))
@@ -116,9 +117,9 @@ def _keep_best_kernel(budget: _Budget, keep: tl.tensor) -> None:
 
 def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
     heads, size = keep.shape[:2].numel(), keep.shape[2:].numel()
-    chunks = triton.cdiv(size, SCORE_CHUNK)
-    part_chunks = triton.cdiv(chunks, max(1, (settings.current().table_size or _PROGRAMS) // heads))
-    parts = triton.cdiv(chunks, part_chunks)
+    chunks = cdiv(size, SCORE_CHUNK)
+    part_chunks = cdiv(chunks, max(1, (settings.current().table_size or _PROGRAMS) // heads))
+    parts = cdiv(chunks, part_chunks)
     tables = (plan.empty((heads, parts, bins.value), torch.int32) for bins in (_EXPONENTS, _MANTISSAS))
     counts = (0, count) if isinstance(count, Tensor) else (count, None)
     budget = _Budget(scores, Stride(scores.stride(1)), size, parts, part_chunks, *counts, *tables)
