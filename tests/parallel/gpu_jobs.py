@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import vidattn
+from vidattn.core.settings import override
 from vidattn.parallel import ring
 
 SECONDS = 100
@@ -39,6 +40,7 @@ class Job(NamedTuple):
     variant: str = ""
     backend: str = ""
     ranks: int = 1
+    segments: int | None = None  # of Hopper's backward pass, as for a long video
 
     def __str__(self):
         return "-".join(str(part) for part in self if part).replace(":", "_").replace(",", "_")
@@ -49,6 +51,7 @@ class Job(NamedTuple):
 
 _WAYS = [("ulysses", "bsa"), ("ulysses", "cluster"), ("ring", "bsa"), ("ring", "dense")]
 SHARDED = [Job(*way, backend, ranks) for backend, ranks in (("nccl", 1), ("gloo", 2)) for way in _WAYS]
+SHARDED.append(Job("ring", "bsa", "gloo", 2, segments=3))
 HOP = Job("hop", backend="cpu:gloo,cuda:nccl")
 JOBS = [*SHARDED, HOP, *(Job("alone", variant) for variant in VARIANTS)]
 
@@ -88,7 +91,8 @@ def _results(job, rank, folder, device):
         store = dist.FileStore(str(folder / f"{job}.store"), job.ranks)
         backend = job.backend if device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=job.ranks, timeout=timedelta(0, SECONDS))
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all:
+    watched = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+    with watched as all_to_all, override(segments=job.segments):
         tensors, kernels = _hop(device) if job == HOP else _passes(job, rank, device)
     transfers = [(call.args[1].device.type, str(call.args[1].dtype)) for call in all_to_all.call_args_list]
     return {"tensors": [x.detach().cpu() for x in tensors], "kernels": kernels, "transfers": transfers}
