@@ -4,7 +4,6 @@ python -m benchmarks.wan [--config bsa] [--compile]
 """
 
 import argparse
-import statistics
 import time
 from functools import partial
 
@@ -13,7 +12,7 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, Wa
 
 import vidattn
 from benchmarks.runs import in_bf16
-from benchmarks.timing import hardware, milliseconds, require_gpu, save
+from benchmarks.timing import by_turns, hardware, milliseconds, require_gpu, save
 
 
 def transformer(heads: int, ffn_dim: int, layers: int) -> WanTransformer3DModel:
@@ -53,8 +52,7 @@ def time_sync() -> None:
     latents, text = torch.randn(1, 16, 21, 60, 104, device="cuda", dtype=torch.bfloat16), prompt()
     view = pipe.scheduler.timesteps[:1]
     calls = [partial(pipe.transformer, latents, timestep, text) for timestep in (view, view.clone())]
-    turns = [[milliseconds(call, 100) for call in calls] for _ in range(7)]
-    without, with_sync = map(statistics.median, zip(*turns, strict=True))
+    without, with_sync = by_turns(calls, rounds=8, duration=100)
     save("wan", {"1.3B, 480p, 81 frames, 2 blocks: one host sync": {"without ms": without, "with ms": with_sync}})
 
 
