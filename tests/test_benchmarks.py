@@ -104,6 +104,7 @@ def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
     assert "needs a GPU" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan-5b", "hunyuan", "ltx", "cogvideox"])
 def test_a_whole_run_takes_each_model_s_inputs_and_each_preset(name, monkeypatch):
     monkeypatch.setattr(runs, "time", SimpleNamespace(perf_counter=itertools.count(step=2).__next__))  # no repeats

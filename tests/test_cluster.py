@@ -76,6 +76,7 @@ def test_equal_queries_lose_nothing_to_the_centroids(device):
     torch.testing.assert_close(cluster()(q, k, v), oracle.attention(q, k, v), atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_sink_does_not_hide_in_its_centroid():
     def error(q, k, v):
         dense = oracle.attention(q, k, v)
@@ -260,6 +261,7 @@ def ridge_fit(out, dense, rows, video):
     return out + (fit.transpose(1, 2) * video[:, None, None]).to(out.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("equal", [0.0, 0.5, 0.9, 0.97])
 @pytest.mark.parametrize("content", ["scene", "noise"])
 def test_the_correction_does_not_overfit(content, equal):

@@ -132,6 +132,7 @@ def test_counts_are_interpolated(device):
         assert (found.cpu() - expected).abs().max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bound", "options"), [(0.05, {}), (0.1, {"fill": None}), (0.1, {"block": 256})], ids=str)
 def test_each_head_meets_the_bound_with_few_keys(bound, options):
     """The last head is within the bound at the lowest level."""

@@ -120,6 +120,7 @@ def test_one_token_does_not_spoil_the_order(device, spoilt, factor):
         assert leaf_variance(x[0, :, 0], own[0, 0]) < 1.05 * leaf_variance(x[0, :, 0], good[0, 0]) < 0.75
 
 
+@pytest.mark.slow
 def test_one_huge_query_does_not_spoil_the_other_rows():
     q, k, v = scene(4096, 24, heads=2)
     huge, dense = q.clone(), oracle.attention(q, k, v)[:, 1:]

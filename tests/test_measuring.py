@@ -101,6 +101,7 @@ def test_the_error_of_each_variant_with_a_mask_a_scale_and_grouped_heads(name):
     assert all(call.variant == name and (call is main or call.error is None) for call in calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [BSA, {"type": "cluster", **SMALL["cluster"]}])
 def test_probes_estimate_the_error_of_all_rows(config):
     """The later frames have far more error, and `correction` has fitted some rows."""

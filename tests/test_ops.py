@@ -240,6 +240,7 @@ def test_small_slabs(call):
         assert_same(results(call, tensors), expected)
 
 
+@pytest.mark.slow
 @each_default
 def test_pytorch_path_holds_no_square_matrix(call):
     def largest_allocation(length):

@@ -152,6 +152,7 @@ def test_an_image_is_a_video_of_one_frame(tmp_path):
     assert Image.open(run_generate(case, tmp_path, output="strip.png")[1]).width == 2 * case.arguments["width"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["helios_pyramid", "ltx_condition"])
 def test_compare_needs_no_number_of_steps(tmp_path, capsys, name):
     case = CASES[name]()

@@ -135,6 +135,7 @@ def test_the_published_blocks_equal_the_oracle(device, name):
     assert_matches(*case(name, LARGE[name], device, (grid, grid), (grid.tokens + 7,), heads=1, size=64))
 
 
+@pytest.mark.slow
 @each_name
 @settings(max_examples=15)
 @given(

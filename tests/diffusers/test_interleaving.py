@@ -152,6 +152,7 @@ def _checkpoint(block, *args):
 ACTIONS = [name for name in vars(_User) if name[0] != "_"] + 2 * ["configure", "generate", "forward"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_any_history_gives_the_results_of_a_fresh_model(seed):
     user = _User(seed)

@@ -59,6 +59,7 @@ def equals_stock(preset, **size):
     return torch.allclose(latents, stock, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_generates(preset):
     """A preset that keeps all three blocks of a small video must equal stock there, and differ on a longer one."""
