@@ -15,7 +15,6 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from diffusers.pipelines.ltx2 import LTX2Vocoder
 from PIL import Image
 
 from tests import tiny_models
@@ -171,7 +170,8 @@ def test_compare_needs_no_number_of_steps(tmp_path, capsys, name):
 def _ltx_2():
     case = brief("ltx_2")
     sizes = dict(upsample_kernel_sizes=[16, 15], upsample_factors=[16, 15], resnet_kernel_sizes=[3])
-    vocoder = LTX2Vocoder(in_channels=32, hidden_channels=8, resnet_dilations=[[1]], **sizes)
+    home = diffusers.pipelines.ltx2 if tiny_models.OLDEST_DIFFUSERS else diffusers
+    vocoder = home.LTX2Vocoder(in_channels=32, hidden_channels=8, resnet_dilations=[[1]], **sizes)
     case.pipe.register_modules(vocoder=vocoder)
     case.pipe.vae.register_to_config(temporal_compression_ratio=8)  # As its decoder has.
     return case, (type(vocoder), "forward"), 24_000

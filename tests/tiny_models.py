@@ -13,6 +13,8 @@ from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3Prepa
 
 from tests.oracle import ANYWHERE
 
+OLDEST_DIFFUSERS = diffusers.__version__.startswith("0.43.")  # as under `make test-lowest`
+
 BATCH, CHANNELS, TEXT, TEXT_DIM = 2, 4, 7, 16
 VALID_TEXT = (5, 3)
 GRID = (3, 4, 6)

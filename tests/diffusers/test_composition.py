@@ -115,11 +115,16 @@ def test_fused_projections(name, order, launches):
     torch.testing.assert_close(out, run(unfused, inputs), **CLOSE)
 
 
+def _timestep_callback(pipe):
+    """From diffusers 0.44 on, the pipeline tells the cache its timestep."""
+    return dict(current_timestep_callback=lambda: pipe.current_timestep) if tiny_models.OLDEST_DIFFUSERS else {}
+
+
 def _broadcast(pipe):
     return diffusers.PyramidAttentionBroadcastConfig(
         spatial_attention_block_skip_range=2,
         spatial_attention_timestep_skip_range=(0, 1000),
-        current_timestep_callback=lambda: pipe.current_timestep,
+        **_timestep_callback(pipe),
     )
 
 
@@ -128,8 +133,8 @@ def _faster(pipe):
         spatial_attention_timestep_skip_range=(-1, 1000),
         unconditional_batch_skip_range=2,
         attention_weight_callback=lambda _: 0.5,
-        current_timestep_callback=lambda: pipe.current_timestep,
         tensor_format="BFCHW",
+        **_timestep_callback(pipe),
     )
 
 

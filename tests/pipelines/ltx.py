@@ -2,7 +2,6 @@
 
 import diffusers
 import torch
-from diffusers.pipelines.ltx2 import LTX2LatentUpsamplerModel, LTX2TextConnectors
 from diffusers.pipelines.ltx2.dfr_layout import epilogue_tiles
 from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
 from diffusers.pipelines.ltx2.pipeline_ltx2_hdr_lora import LTX2HDRReferenceCondition
@@ -91,7 +90,7 @@ def _ltx_2(scheduler=None, **config):
     audio_vae = diffusers.AutoencoderKLLTX2Audio(base_channels=8, num_res_blocks=1, latent_channels=2, mel_bins=16)
     sizes = dict(num_attention_heads=2, attention_head_dim=TEXT_DIM // 2, num_layers=1, num_learnable_registers=None)
     sizes = {f"{stream}_connector_{key}": size for stream in ("video", "audio") for key, size in sizes.items()}
-    connectors = LTX2TextConnectors(caption_channels=TEXT_DIM, text_proj_in_factor=1, **sizes)
+    connectors = diffusers.LTX2TextConnectors(caption_channels=TEXT_DIM, text_proj_in_factor=1, **sizes)
     return dict(
         transformer=model, vae=vae, audio_vae=audio_vae, connectors=connectors, scheduler=scheduler or _shifted()
     )
@@ -181,7 +180,7 @@ def ltx_2_dfr_tiles():
 @case
 def ltx_2_dfr_refine():
     """Doubles the frame rate in two windows. The schedule lists its final 0."""
-    upsampler = LTX2LatentUpsamplerModel(
+    upsampler = diffusers.LTX2LatentUpsamplerModel(
         in_channels=CHANNELS, mid_channels=32, num_blocks_per_stage=1, spatial_upsample=False, temporal_upsample=True
     )
     scheduler = diffusers.LTXEulerAncestralRFScheduler(eta=0.5)
