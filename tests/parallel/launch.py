@@ -17,9 +17,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.parallel import attention_cases, diffusers_cases, pipeline_cases
+from tests.parallel import attention_cases, diffusers_cases, pipeline_cases, tensor_cases
 
-CASES = attention_cases.CASES | diffusers_cases.CASES | pipeline_cases.CASES
+CASES = attention_cases.CASES | diffusers_cases.CASES | pipeline_cases.CASES | tensor_cases.CASES
 RANKS = (2, 3, 4)
 # What each child would otherwise import for itself.
 LAZY = [

@@ -1,4 +1,4 @@
-"""The cases of `attention_cases`, `diffusers_cases` and `pipeline_cases`, on real processes."""
+"""The cases of the `*_cases` modules, on real processes."""
 
 import json
 

@@ -190,10 +190,10 @@ def install(model: nn.Module, installation: Installation | None) -> None:
 @contextlib.contextmanager
 def standing_in(model: nn.Module, installation: Installation) -> Iterator[None]:
     """Installs for a `with` block, and then restores any earlier installation, with its variants and set step."""
-    if internals.context_parallel_config(model) is not None:
+    if internals.is_parallel(model):
         raise NotImplementedError(
-            f"{type(model).__name__} has context parallelism enabled, so each rank would measure only a part of "
-            "its attention. Tune in one process, and apply the config that it writes."
+            f"{type(model).__name__} has context or tensor parallelism enabled, so each rank would measure only a "
+            "part of its attention. Tune in one process, and apply the config that it writes."
         )
     previous = installation_of(model)
     install(model, installation)

@@ -78,6 +78,11 @@ def context_parallel_config(model: nn.Module) -> Any:
     return getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None)
 
 
+def is_parallel(model: nn.Module) -> bool:
+    """Tells whether `enable_parallelism` has split the model's tokens or heads among ranks."""
+    return getattr(model, "_parallel_config", None) is not None
+
+
 def has_context_parallel_plan(model: nn.Module) -> bool:
     """Tells whether the model's class says how to split its tokens among ranks."""
     return getattr(model, "_cp_plan", None) is not None
