@@ -46,6 +46,12 @@ def enable(model, method, anything=False, plan=None):
         model.enable_parallelism(config=config, cp_plan=plan)
 
 
+def apply_and_enable(target, config, enable_parallelism, apply_first):
+    steps = [enable_parallelism, lambda: vidattn.apply(target, config)]
+    for step in reversed(steps) if apply_first else steps:
+        step()
+
+
 def uneven_all_gather(outputs, x, group):
     """Diffusers joins the model's output with an `all_gather` of uneven sizes, which NCCL has and gloo lacks."""
     for rank, output in enumerate(outputs):
@@ -72,9 +78,7 @@ def compare(
 ):
     alone, inputs = MODELS[name](grid)
     model, config = copy.deepcopy(alone), attention if "attention" in attention else {"attention": attention}
-    steps = [lambda: enable(model, method, anything, plan and plan(model)), lambda: vidattn.apply(model, config)]
-    for step in reversed(steps) if apply_first else steps:
-        step()
+    apply_and_enable(model, config, lambda: enable(model, method, anything, plan and plan(model)), apply_first)
     if checkpointing:
         model.enable_gradient_checkpointing()
     with mock.patch.object(dist, "all_gather", uneven_all_gather) if anything else contextlib.nullcontext():
@@ -164,12 +168,16 @@ def ltx_2_is_refused_where_stock_fails():
         vidattn.apply(model, "bsa")
 
 
-def tuning_is_refused():
-    model = tiny_models.wan()[0]
-    enable(model, "ulysses")
+def assert_cannot_be_tuned(model):
     watcher = Installation(model, load("dense"), None, None)
     with pytest.raises(NotImplementedError, match="Tune in one process"), standing_in(model, watcher):
         pass
+
+
+def tuning_is_refused():
+    model = tiny_models.wan()[0]
+    enable(model, "ulysses")
+    assert_cannot_be_tuned(model)
 
 
 for case in (

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import vidattn
 from tests import pipelines, saved_pipelines
 from tests.parallel.attention_cases import BSA
-from tests.parallel.diffusers_cases import assert_close, enable
+from tests.parallel.diffusers_cases import apply_and_enable, assert_close, enable
 from vidattn.diffusers import loading
 
 CASES = {}
@@ -34,9 +34,7 @@ def through_the_pipeline(name, method, apply_first):
     vidattn.apply(case.pipe, config)
     wanted = case.generate()
     vidattn.remove(case.pipe)
-    steps = [lambda: enable(case.pipe.transformer, method), lambda: vidattn.apply(case.pipe, config)]
-    for step in reversed(steps) if apply_first else steps:
-        step()
+    apply_and_enable(case.pipe, config, lambda: enable(case.pipe.transformer, method), apply_first)
     found = case.generate()
     if method == "ulysses":  # Diffusers' own ring cannot run on a CPU.
         vidattn.remove(case.pipe)

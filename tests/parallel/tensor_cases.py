@@ -13,10 +13,13 @@ from torch.distributed.device_mesh import init_device_mesh
 import vidattn
 from tests import tiny_models
 from tests.parallel.attention_cases import SMALL
-from tests.parallel.diffusers_cases import EVEN, assert_close, uneven_all_gather
-from vidattn.config.rules import load
-from vidattn.diffusers.hooks import standing_in
-from vidattn.diffusers.installation import Installation
+from tests.parallel.diffusers_cases import (
+    EVEN,
+    apply_and_enable,
+    assert_cannot_be_tuned,
+    assert_close,
+    uneven_all_gather,
+)
 
 CASES = {}
 MODELS = {
@@ -55,9 +58,7 @@ def video(model, inputs):
 def compare(name, attention, apply_first):
     alone, inputs = MODELS[name]()
     model, config = copy.deepcopy(alone), {"attention": attention}
-    steps = [lambda: enable(model), lambda: vidattn.apply(model, config)]
-    for step in reversed(steps) if apply_first else steps:
-        step()
+    apply_and_enable(model, config, lambda: enable(model), apply_first)
     with mock.patch.object(dist, "all_gather", uneven_all_gather):
         out = video(model, inputs)
     assert (out - video(alone, inputs)).abs().max() > 1e-3, "the variant made no difference"
@@ -75,9 +76,7 @@ for name, sizes in SIZES.items():
 def what_needs_every_head_is_refused():
     model, inputs = MODELS["minimax_h3"]()
     enable(model)
-    watcher = Installation(model, load("dense"), None, None)
-    with pytest.raises(NotImplementedError, match="Tune in one process"), standing_in(model, watcher):
-        pass
+    assert_cannot_be_tuned(model)
     vidattn.apply(model, {"attention": {"type": "vsa"}})
     with pytest.raises(ValueError, match="built with heads 4 and head_dim 32, got 2 heads"):
         video(model, inputs)
