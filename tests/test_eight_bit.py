@@ -1,5 +1,6 @@
 """precision: 8bit, on every back end. With no GPU, test_older_gpus.py interprets a sample of the kernels' cases."""
 
+import math
 from functools import partial
 
 import pytest
@@ -75,6 +76,38 @@ def test_offsets_and_scales_cost_no_precision(device):
     assert error(eight_bit(sparsity=0)(q, k + 16, v + 64) - 64, wanted) < 1.5 * BOUND  # fp16 rounds these too
 
 
+def with_sink(device, keys, queries=128, share=0.95, place=77):
+    """One key has `share` of every query's attention and a value near 0. The other values share a mean of size 1."""
+    q, k, v = inputs(device, queries, keys, heads=1, size=128, dtype=torch.float32)
+    q, v = 0.5 * q, v + torch.arange(128, device=device) % 2 * 2 - 1
+    q[..., 0], k[..., 0], k[:, place], v[:, place] = 8, 0, 0, 0.01 * v[:, place]
+    k[:, place, :, 0] = (math.log(keys * share / (1 - share)) + 0.125) * 128**0.5 / 8
+    return [x.bfloat16() for x in (q, k, v)]
+
+
+@pytest.mark.parametrize(("keys", "place"), [(2048, 0), (2048, 2047), (75_600, 77), (75_600, 70_000)])
+@pytest.mark.parametrize("variant", [{"type": "dense"}, {"sparsity": 0, "chunk": (4, 4, 4)}], ids=["dense", "bsa"])
+def test_a_sink_leaves_the_other_keys_their_bits(device, variant, keys, place):
+    tensors = with_sink(device, keys, place=place)
+    assert error(eight_bit(**variant)(*tensors), oracle.attention(*(x.double() for x in tensors))) < BOUND
+
+
+@pytest.mark.parametrize("share", [0.95, 0.999])
+def test_a_sink_among_centroids(device, share):
+    tensors = with_sink(device, 30_000, share=share)
+    options = {"type": "cluster", "block": 64}
+    assert error(eight_bit(**options)(*tensors), vidattn.build(options)(*tensors)) < BOUND
+
+
+def test_tiles_far_below_the_maximum_do_not_overflow(device):
+    """Each tile's logits are 30 below those of the one before, and its values a thousand times as small."""
+    q, k, v = inputs(device, 64, 2048, heads=1, dtype=torch.bfloat16)
+    tiles = (torch.arange(2048, device=device) // 128)[:, None]
+    q, v = 0 * q, (v * 1e-3 ** tiles[..., None]).to(v)
+    q[..., 0], k[..., 0] = 8, -30.0 * tiles
+    assert error(eight_bit(type="dense")(q, k, v), oracle.attention(q.double(), k.double(), v.double())) < BOUND
+
+
 def with_outliers(q, k, factor):
     factors = torch.ones(q.shape[3]).index_fill(0, torch.tensor([3, 17, 18, 60]), factor).to(q)
     return q / factors, k * factors
@@ -133,11 +166,11 @@ def test_cluster(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["sm89", "native"], indirect=True)  # those with P.V in fp8
 def test_the_kernels_round_as_their_twin(device):
-    """Only the weights round apart, as a kernel's are relative to the maximum so far. Here the first key has it."""
+    """Only the weights round apart, as the tiles differ in length. Here each has a key with the row's maximum."""
     q, k, v = inputs(device, 256, heads=1, size=128)
     q[..., 0], k[..., 0] = 8, 0
-    k[:, 0] = 0
-    k[:, 0, :, 0] = 8
+    k[:, ::32] = 0
+    k[:, ::32, :, 0] = 8
     found = eight_bit(type="dense")(q, k, v)
     with override(backend="eager"):
         twin = eight_bit(type="dense")(q, k, v)

@@ -8,7 +8,7 @@ import torch
 import vidattn
 from tests import cluster_oracle, oracle
 from tests.conftest import older_gpu
-from tests.test_eight_bit import BOUND, error
+from tests.test_eight_bit import BOUND, error, with_sink
 from vidattn import Grid
 
 pytestmark = pytest.mark.slow
@@ -90,6 +90,13 @@ def test_every_key(architecture, precision):
     tensors = oracle.inputs(oracle.ANYWHERE, 100, 300, heads=1, size=128, dtype=torch.bfloat16)
     layer = vidattn.build({"type": "dense", "precision": precision} if precision else {"type": "bsa", "sparsity": 0})
     assert_output_matches(layer(*tensors), oracle.attention, tensors, architecture, precision)
+
+
+@pytest.mark.parametrize("architecture", ["sm89"], indirect=True)
+def test_a_sink_leaves_the_other_keys_their_bits(architecture):
+    tensors = with_sink(oracle.ANYWHERE, 4096, queries=16, share=0.99)
+    found = vidattn.build({"type": "dense", "precision": "8bit"})(*tensors)
+    assert_output_matches(found, oracle.attention, tensors, architecture, "8bit")
 
 
 @pytest.mark.parametrize("architecture", ["sm80"], indirect=True)

@@ -27,21 +27,17 @@ class Occupancy(NamedTuple):
         return cls(x.new_empty((batch, heads, slots), dtype=torch.bool), counts, sizes)
 
 
-class Balance(NamedTuple):
-    """Asks for a factor for each channel, by which q is multiplied and k divided. That changes no logit.
-
-    With a channel's RMS in q and its standard deviation in k, the factor sqrt(deviation / RMS) gives both sides the
-    same size. A channel whose size would then be under half the mean moves only as far as it must to stay under that on
-    both sides, so one that is nearly zero in the sample is not blown up.
-    """
+class QuerySample(NamedTuple):
+    """Asks for the moments of the queries of each key head, as fp32 [B, Hk, D]."""
 
     q: Tensor  # [B, Sq, H, D]. The rounds of the sample take a key head's query heads in turn
     mask: Tensor | None  # bool [B, Sq]
-    factors: Tensor  # fp32 [B, Hk, D]
+    mean: Tensor
+    square: Tensor
 
 
 class Permutation(NamedTuple):
-    """One tensor's part in `permute_and_pool`. Of the last five, those that are given are filled."""
+    """One tensor's part in `permute_and_pool`. Of the last six, those that are given are filled."""
 
     x: Tensor  # [B, S, H, D]
     order: Tensor  # int32 [B or 1, H or 1, slots]: each slot's token, or -1
@@ -51,8 +47,9 @@ class Permutation(NamedTuple):
     rows: Tensor | None = None  # [B, slots, H, D], zeros in invalid slots. Any further rows get the groups' means
     means: Tensor | None = None  # [B, H, groups, D], over the valid slots
     occupancy: Occupancy | None = None
-    centre: Tensor | None = None  # fp32 [B, H, D]: the mean of a sample of x, whatever the order
-    balance: Balance | None = None  # only for keys, and with `centre`
+    mean: Tensor | None = None  # fp32 [B, H, D]: of a sample of x, whatever the order
+    variance: Tensor | None = None  # of the same sample
+    queries: QuerySample | None = None  # only for keys, and with the two before
 
     @property
     def by_block(self) -> bool:

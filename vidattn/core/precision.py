@@ -13,9 +13,39 @@ Precision = Literal["8bit", "auto"] | None
 
 INT8_MAX, FP8_MAX = 127.0, 448.0
 SCALE_FLOOR = 1e-12  # for a block of zeros
-WEIGHT_BITS = 8  # Weights are rounded at 2^8 times their size, as fp8 has its range above 1.
+# A row's largest weight in each tile of keys is rounded as 2^8, near the top of fp8's range, so that the tiles beside a
+# sink keep their bits. A tile far below the row's maximum is scaled up by at most 2^24, or the sums could overflow.
+WEIGHT_BITS, MAX_TILE_GAIN = 8, 24
 
 MAX_QUANT_BLOCK = 128  # The slots of a key block share a scale, up to so many.
+
+
+class Moments(NamedTuple):
+    """Of a sample of each head's tokens. All are fp32 [B, Hk, D]."""
+
+    key_mean: Tensor  # subtracted before rounding, which softmax allows
+    key_variance: Tensor
+    value_mean: Tensor
+    query_mean: Tensor
+    query_square: Tensor
+
+
+class Rounding(NamedTuple):
+    """How a head's tokens are moved and scaled before they are rounded. Both are fp32 [B, Hk, D].
+
+    A sample misses a sink: one key that takes most of the attention. So both come from the mean query's attention.
+
+    A value errs in proportion to its distance from `value_centre`, which should thus be near the output. It is the mean
+    query's output, held in each channel between 0 and the values' mean, in case that query is unlike the others.
+
+    `balance` multiplies q and divides the centred k, which changes no logit. With a channel's RMS in q and its deviation
+    in k, the factor sqrt(deviation / RMS) gives both sides the same size. The deviation is that of the sample, or that
+    under the mean query's attention if it is larger. A channel whose size would be under half the mean moves only as
+    far as it must to stay under that on both sides, so one that is nearly zero in the sample is not blown up.
+    """
+
+    value_centre: Tensor
+    balance: Tensor
 
 
 class EightBit(NamedTuple):
@@ -25,9 +55,7 @@ class EightBit(NamedTuple):
     """
 
     order: Tensor  # int32 [B or 1, Hk or 1, slots]
-    key_centre: Tensor  # fp32 [B, Hk, D]: subtracted before rounding, which softmax allows
-    value_centre: Tensor
-    balance: Tensor  # fp32 [B, Hk, D]: multiplies q and divides the centred k before rounding
+    moments: Moments
     key_centroids: Tensor | None = None  # [B, Hk, groups, D], neither centred nor balanced
     value_centroids: Tensor | None = None
 

@@ -10,8 +10,8 @@ from vidattn.backends.plan import Plan
 from vidattn.core.layouts import Blocks
 from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.core.params import AttentionParams, InputGrads, Output, OutputGrads
-from vidattn.core.permutation import Balance, Occupancy, Permutation
-from vidattn.core.precision import EightBit, Precision, runs_in_eight_bits
+from vidattn.core.permutation import Occupancy, Permutation, QuerySample
+from vidattn.core.precision import EightBit, Moments, Precision, runs_in_eight_bits
 from vidattn.core.softmax import Softmax
 from vidattn.ops.attention import Inputs, attend, empty_output
 
@@ -89,17 +89,17 @@ def serpentine_orders(plan: Plan, blocking: Blocking) -> Orders:
 def eight_bit_statistics(
     plan: Plan, inputs: Inputs, blocking: Blocking, key_order: Tensor
 ) -> tuple[Permutation, Permutation, EightBit]:
-    """Returns the jobs for k and for v that find the centres and the balance, and the record that they fill.
+    """Returns the jobs for k and for v that find the moments, and the record that they fill.
 
     The caller runs the jobs with `permute_and_pool`, and may first add other results to them, and centroids to the
     record. Where q is as long as k, the queries of masked tokens are taken for padding, and left out of the sample.
     """
     (q, k, v, key_mask), sizes = inputs, (blocking.keys.block, blocking.group)
-    key_centre, value_centre, factors = (plan.empty((x.shape[0], *x.shape[2:]), torch.float32) for x in (k, v, k))
-    balance = Balance(q, key_mask if q.shape[1] == k.shape[1] else None, factors)
-    keys = Permutation(k, key_order, key_mask, *sizes, centre=key_centre, balance=balance)
-    values = Permutation(v, key_order, key_mask, *sizes, centre=value_centre)
-    return keys, values, EightBit(key_order, key_centre, value_centre, factors)
+    moments = Moments(*(plan.empty((x.shape[0], *x.shape[2:]), torch.float32) for x in (k, k, v, k, k)))
+    queries = QuerySample(q, key_mask if q.shape[1] == k.shape[1] else None, moments.query_mean, moments.query_square)
+    job = Permutation(k, key_order, key_mask, *sizes)
+    keys = job._replace(mean=moments.key_mean, variance=moments.key_variance, queries=queries)
+    return keys, job._replace(x=v, mean=moments.value_mean), EightBit(key_order, moments)
 
 
 def permute(

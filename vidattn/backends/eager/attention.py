@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vidattn.backends.eager.eight_bit import round_keys_and_values, round_queries, round_weights
+from vidattn.backends.eager.eight_bit import find_rounding, round_keys_and_values, round_queries, round_weights
 from vidattn.backends.eager.passes import put, slots_of, take
 from vidattn.backends.eager.slabs import Slab, dropout_keeps, slabs
 from vidattn.backends.plan import Plan
@@ -87,7 +87,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Out
     queries = _to_slots(q.transpose(1, 2), layout)
     if eight_bit is not None:
         assert isinstance(layout, Blocks)
-        queries, (k, v) = round_queries(queries, eight_bit), round_keys_and_values(k, v, layout, eight_bit)
+        rounding = find_rounding(k, v, layout, eight_bit, softmax.scale)
+        queries, (k, v) = round_queries(queries, rounding), round_keys_and_values(k, v, layout, eight_bit, rounding)
     keys, values = (_key_rows(x, layout) for x in (k, v))
     out = queries.new_zeros((*queries.shape[:3], v.shape[3]))
     lse = queries.new_full(
@@ -109,7 +110,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Out
         _runs(out, slab).copy_(weights @ _read_keys(values, slab, q.shape[2]) / row_sum.masked_fill(row_sum == 0, 1))
         _runs(lse, slab).copy_(row_max + row_sum.log())
     if eight_bit is not None:
-        out += eight_bit.value_centre[:, :, None].repeat_interleave(q.shape[2] // k.shape[2], 1) * (lse > -math.inf)
+        out += rounding.value_centre[:, :, None].repeat_interleave(q.shape[2] // k.shape[2], 1) * (lse > -math.inf)
     out, lse = (_to_tokens(x, layout, q.shape[1]) for x in (out, lse))
     into.out.copy_(out.transpose(1, 2))
     into.lse.copy_(lse[..., 0])

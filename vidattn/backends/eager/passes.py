@@ -63,7 +63,7 @@ def permute_and_pool(plan: Plan, *permutations: Permutation) -> None:
     for permutation in permutations:
         if permutation.by_block:
             plan.call(_permute_and_pool, permutation)
-        if permutation.centre is not None:
+        if permutation.mean is not None:
             plan.call(_statistics, permutation)
 
 
@@ -102,17 +102,13 @@ def _sample_moments(x: Tensor, mask: Tensor | None, heads: int) -> tuple[Tensor,
 
 
 def _statistics(job: Permutation) -> None:
-    assert job.centre is not None
+    assert job.mean is not None
     mean, square = _sample_moments(job.x, job.mask, job.x.shape[2])
-    job.centre.copy_(mean)
-    if job.balance is not None:
-        keys = (square - mean.square()).clamp(min=0).sqrt()
-        queries = _sample_moments(job.balance.q, job.balance.mask, job.x.shape[2])[1].sqrt()
-        sizes = (keys * queries).sqrt()
-        limits = sizes.maximum(sizes.mean(2, keepdim=True) / 2)
-        neutral = (keys.sum(2, keepdim=True) / queries.sum(2, keepdim=True)).sqrt()
-        factors = neutral.maximum(keys / limits).minimum(limits / queries)
-        job.balance.factors.copy_(factors.where(factors.isfinite() & (factors > 0), 1))
+    job.mean.copy_(mean)
+    if job.variance is not None and (queries := job.queries) is not None:
+        job.variance.copy_((square - mean.square()).clamp(min=0))
+        for into, moment in zip(queries[2:], _sample_moments(queries.q, queries.mask, job.x.shape[2]), strict=True):
+            into.copy_(moment)
 
 
 def unpermute(plan: Plan, permutation: Permutation) -> None:

@@ -15,11 +15,12 @@ from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, broadcast_strides, load_rows, rows_of
+from vidattn.backends.triton.passes.rounding import find_rounding
 from vidattn.backends.triton.tiles import padded_head_dim
 from vidattn.backends.triton.traversal import WorkTile
 from vidattn.core import precision
 from vidattn.core.layouts import Blocks
-from vidattn.core.precision import EightBit
+from vidattn.core.params import AttentionParams
 
 _INT8, _FP8, _FLOOR = map(tl.constexpr, (precision.INT8_MAX, precision.FP8_MAX, precision.SCALE_FLOOR))
 
@@ -155,11 +156,13 @@ def _quantize_kernel(
     tl.store(scales + 2 * index + 1, value_scale)
 
 
-def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightBit) -> tuple[Tensor, Tensor, Scales]:
+def quantize(plan: Plan, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor, Scales]:
     """Returns k as int8 [B, rows, Hk, BLOCK_D], v as fp8 [B, blocks * BLOCK_DV, Hk, block], and their scales.
 
     Each block of v is transposed and interleaved. On a GPU without fp8, v is bf16 [B, rows, Hk, BLOCK_DV], not scaled.
     """
+    layout, eight_bit = params.layout, params.eight_bit
+    assert isinstance(layout, Blocks) and eight_bit is not None
     (batch, _, heads, head_size), (valid, _, sizes) = k.shape, layout.occupancy
     block = min(layout.key_block, precision.MAX_QUANT_BLOCK)
     blocks, width, value_width = (
@@ -168,14 +171,14 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightB
         padded_head_dim(v.shape[3]),
     )
     keys = plan.empty((batch, heads, layout.key_length, width), torch.int8)
-    centre: Tensor | None = eight_bit.value_centre
     if gpu.has_fp8(gpu.architecture()):
         values = plan.empty((batch, heads, blocks * value_width, block), torch.float8_e4m3fn)
     else:
         values = plan.empty((batch, heads, layout.key_length, value_width), torch.bfloat16)
-        if v.dtype == torch.bfloat16:  # Less a centre, they would round again, and all with the same error.
-            centre = None
-    scales = Scales(plan.empty((batch, heads, blocks, 2), torch.float32), centre, eight_bit.balance)
+    rounding = find_rounding(plan, k, v, layout, eight_bit, params.softmax.scale)
+    # Less a centre, values in bf16 would round again, and all with the same error.
+    centre = None if values.dtype == v.dtype else rounding.value_centre
+    scales = Scales(plan.empty((batch, heads, blocks, 2), torch.float32), centre, rounding.balance)
     order_batch, order_head, _ = broadcast_strides(eight_bit.order)
     tables = eight_bit.order, valid, sizes if layout.fill_group else None
     launch(
@@ -183,7 +186,7 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: EightB
         _quantize_kernel,
         batch * heads * blocks,
         rows_of(k),
-        _Side(eight_bit.key_centre, eight_bit.key_centroids, eight_bit.balance),
+        _Side(eight_bit.moments.key_mean, eight_bit.key_centroids, rounding.balance),
         rows_of(v),
         _Side(centre, eight_bit.value_centroids, None),
         _Layout(*tables, order_batch, order_head, heads, blocks, valid.shape[2], sizes.shape[2]),

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from vidattn.core.params import AttentionParams
-from vidattn.core.precision import WEIGHT_BITS
+from vidattn.core.precision import MAX_TILE_GAIN, WEIGHT_BITS
 from vidattn.core.softmax import DROPOUT_BITS, DROPOUT_FACTORS
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _SPREAD, _MIX_A, _MIX_B = (tl.constexpr(factor) for factor in DROPOUT_FACTORS)
-_WEIGHT_BITS = tl.constexpr(WEIGHT_BITS)
+_WEIGHT_BITS, _MAX_TILE_GAIN = tl.constexpr(WEIGHT_BITS), tl.constexpr(MAX_TILE_GAIN)
 _DROPOUT_SHIFT = tl.constexpr(32 - DROPOUT_BITS)
 
 
@@ -75,6 +75,18 @@ def rectify(powers: tl.tensor, row_max: tl.tensor, cfg: tl.constexpr) -> tuple[t
 
 
 @triton.jit
+def fp8_reference(top: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """Returns what to subtract from the logits of a tile whose maximum is `top`, for weights in fp8."""
+    return tl.maximum(top - _WEIGHT_BITS, floor)
+
+
+@triton.jit
+def raised_floor(floor: tl.tensor, reference: tl.tensor) -> tl.tensor:
+    """Returns the floor for the next `fp8_reference`, which keeps that near the row's maximum."""
+    return tl.maximum(floor, reference - _MAX_TILE_GAIN)
+
+
+@triton.jit
 def online_softmax_step(
     scores: tl.tensor,
     row_max: tl.tensor,
@@ -82,14 +94,15 @@ def online_softmax_step(
     softmax: SoftmaxParams,
     cfg: tl.constexpr,
     row_scales: tl.tensor = None,
+    floor: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:
     """Takes in one tile of scores. Returns its weights, the factor for what came before, and the new maximum and sum.
 
-    `row_scales` multiplies each row of scores, at no cost.
+    `row_scales` multiplies each row of scores, at no cost. With a `floor`, the maximum is an `fp8_reference`.
     """
     scale_log2 = softmax.scale_log2 if row_scales is None else softmax.scale_log2 * row_scales
     top = tl.max(scores, 1) * scale_log2
-    new_max = tl.maximum(row_max, top - _WEIGHT_BITS if cfg.QUANT_BLOCK else top)
+    new_max = tl.maximum(row_max, top) if floor is None else fp8_reference(top, floor)
     powers = tl.exp2(scores * (scale_log2 if row_scales is None else tl.expand_dims(scale_log2, 1)) - new_max[:, None])
     rescale = tl.exp2(row_max - new_max)
     weights, terms = rectify(powers, new_max, cfg)

@@ -29,7 +29,7 @@ class _Job(NamedTuple):
     """A Permutation, as the kernels take it."""
 
     x: Rows
-    q: Rows | None  # of the Balance
+    q: Rows | None  # of the QuerySample
     order: Any
     order_batch: int
     order_head: int
@@ -38,8 +38,10 @@ class _Job(NamedTuple):
     rows: Any
     means: Any
     occupancy: Any
-    centre: Any
-    factors: Any
+    mean: Any
+    variance: Any
+    query_mean: Any
+    query_square: Any
     slots: int
     heads: int
     blocks: int  # the programs for each head
@@ -129,31 +131,19 @@ def _sample_moments(
 
 
 @triton.jit
-def _balance(queries: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """Returns the factors of a Balance, from each channel's RMS in q and standard deviation in k."""
-    sizes = tl.sqrt(keys * queries)
-    mean = tl.sum(sizes) / cfg.HEAD_DIM
-    usable = (mean > 0.0) & (mean < float("inf"))
-    limits = tl.where(usable, tl.maximum(sizes, mean / 2), 1.0)
-    neutral = tl.sqrt(tl.sum(keys) / tl.where(usable, tl.sum(queries), 1.0))
-    factors = tl.maximum(neutral, keys / limits)
-    factors = tl.where(factors * queries > limits, limits / tl.where(queries > 0.0, queries, 1.0), factors)
-    return tl.where(usable, factors, 1.0)
-
-
-@triton.jit
 def _statistics(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
-    """Stores a head's centre and any balance, in the program of its first block."""
+    """Stores a head's moments, in the program of its first block."""
     batch, head, block, _, _ = _locate(job, program)
     if block == 0:
         dims = tl.arange(0, cfg.BLOCK_D)
         places = (batch * job.heads + head) * cfg.HEAD_DIM + dims
         mean, square = _sample_moments(job.x, job.source, batch, head, cfg)
-        tl.store(job.centre + places, mean, dims < cfg.HEAD_DIM)
-        if job.factors is not None:
-            query_square = _sample_moments(job.q, job.query_source, batch, head, cfg)[1]
-            factors = _balance(tl.sqrt(query_square), tl.sqrt(tl.maximum(square - mean * mean, 0.0)), cfg)
-            tl.store(job.factors + places, factors, dims < cfg.HEAD_DIM)
+        tl.store(job.mean + places, mean, dims < cfg.HEAD_DIM)
+        if job.variance is not None:
+            tl.store(job.variance + places, tl.maximum(square - mean * mean, 0.0), dims < cfg.HEAD_DIM)
+            query_mean, query_square = _sample_moments(job.q, job.query_source, batch, head, cfg)
+            tl.store(job.query_mean + places, query_mean, dims < cfg.HEAD_DIM)
+            tl.store(job.query_square + places, query_square, dims < cfg.HEAD_DIM)
 
 
 @triton.jit
@@ -161,7 +151,7 @@ def _run(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
     if (program >= 0) & (program < job.programs):
         if cfg.BY_BLOCK:
             _permute_block(job, program, cfg)
-        if job.centre is not None:
+        if job.mean is not None:
             _statistics(job, program, cfg)
 
 
@@ -209,12 +199,13 @@ def _arguments(job: Permutation) -> tuple[_Job, KernelConfig]:
         BY_BLOCK=job.by_block,
         CENTROIDS=job.appends_centroids,
     )
-    q = query_source = factors = None
-    if (balance := job.balance) is not None:
-        q, query_source, factors = rows_of(balance.q), _source(balance.q, balance.mask, heads), balance.factors
+    q = query_source = query_mean = query_square = None
+    if job.queries is not None:
+        queries, mask, query_mean, query_square = job.queries
+        q, query_source = rows_of(queries), _source(queries, mask, heads)
     sources = rows_of(job.x), q, job.order, order_batch, order_head, _source(job.x, job.mask, heads), query_source
-    results = None if job.rows is None else rows_of(job.rows), job.means, job.occupancy, job.centre, factors
-    return _Job(*sources, *results, slots, heads, blocks, batch * heads * blocks), cfg
+    results = None if job.rows is None else rows_of(job.rows), job.means, job.occupancy, job.mean, job.variance
+    return _Job(*sources, *results, query_mean, query_square, slots, heads, blocks, batch * heads * blocks), cfg
 
 
 def permute_and_pool(plan: Plan, *permutations: Permutation) -> None:

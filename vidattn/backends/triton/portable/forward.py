@@ -62,7 +62,8 @@ def _attend(
         loop = InnerLoop(online_steps, loop.steps, loop.origin, loop.end)
     zeros = tl.zeros([cfg.BLOCK_M], tl.float32)
     width: tl.constexpr = cfg.BLOCK_DV // mode.PARTS
-    running = Running((tl.zeros([cfg.BLOCK_M, width], tl.float32),) * mode.PARTS, initial_max(zeros, cfg), zeros, 1.0)
+    accs, lowest = (tl.zeros([cfg.BLOCK_M, width], tl.float32),) * mode.PARTS, initial_max(zeros, cfg)
+    running = Running(accs, lowest, zeros, 1.0, lowest)
     queries = Queries(query, rows, query_scales, seeds)
     running = run_steps(running, queries, k, v, scales, work, loop, sizes, tables, softmax, True, mode, cfg)
     if again is None:
@@ -75,7 +76,7 @@ def _attend(
     inverse, row_lse = finalize(running.row_max, running.row_sum, softmax)
     for part in tl.static_range(mode.PARTS):
         dims = tl.arange(part * width, (part + 1) * width)
-        acc = running.accs[part] * (inverse * (softmax.dropout_scale * running.unit))[:, None]
+        acc = running.accs[part] * (inverse * (softmax.dropout_scale * running.v_scale))[:, None]
         if cfg.QUANT_BLOCK and scales.value_centres is not None:
             acc += tl.where((running.row_sum > 0.0)[:, None], value_centre(scales, work, dims, cfg), 0.0)
         store_rows(out, work.batch, work.head, tokens, live, dims, cfg.HEAD_DIM_V, acc)
@@ -115,8 +116,7 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
         plan.call(Tensor.fill_, into.lse, -math.inf)
     keys, values = k, v
     if params.eight_bit is not None:
-        assert isinstance(layout, Blocks)
-        keys, values, scales = quantize(plan, k, v, layout, params.eight_bit)
+        keys, values, scales = quantize(plan, k, v, params)
     contiguous = (
         isinstance(layout, Blocks)
         and gpu.uses_mma_sync(gpu.architecture())

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from vidattn.backends.triton.eight_bit import Scales, interleave, load_scales, load_values
 from vidattn.backends.triton.memory import Rows, load_tile
-from vidattn.backends.triton.softmax import SoftmaxParams, dropout_keeps, online_softmax_step, soft_cap
+from vidattn.backends.triton.softmax import SoftmaxParams, dropout_keeps, online_softmax_step, raised_floor, soft_cap
 from vidattn.backends.triton.traversal import (
     InnerLoop,
     Sizes,
@@ -42,7 +42,8 @@ class Running(NamedTuple):
     accs: Any  # the output's columns, in one or more parts
     row_max: Any
     row_sum: Any
-    unit: Any  # With values in fp8, `accs` count in the latest ones' scale.
+    v_scale: Any  # With values in fp8, `accs` count in the latest ones' scale,
+    floor: Any  # and `row_max` is an `fp8_reference` with this floor.
 
 
 @triton.jit
@@ -124,7 +125,7 @@ def run_steps(
     cfg: tl.constexpr,
 ) -> Running:
     """Runs the loop's masked steps, or else its others."""
-    accs, row_max, row_sum, unit = running
+    accs, row_max, row_sum, v_scale, floor = running
     fixed_max: tl.constexpr = mode.FIXED_MAX and not masked
     width: tl.constexpr = cfg.BLOCK_DV // mode.PARTS
     begin, end = 0 if masked else loop.masked_steps, loop.masked_steps if masked else loop.steps
@@ -164,11 +165,11 @@ def run_steps(
                     scores *= row_scales[:, None]  # type: ignore[index]
                 scores = _mask(scores, work, queries.rows, columns, sizes, tables, softmax, mode, cfg)
             weights, rescale, row_max, row_sum = online_softmax_step(
-                scores, row_max, row_sum, softmax, cfg, None if masked else row_scales
+                scores, row_max, row_sum, softmax, cfg, None if masked else row_scales, floor if mode.FP8 else None
             )
             if mode.FP8:
-                value_scale = load_scales(scales, work, first, cfg)[1]
-                rescale, unit = rescale * (unit / value_scale), value_scale
+                own_scale = load_scales(scales, work, first, cfg)[1]
+                rescale, v_scale, floor = rescale * (v_scale / own_scale), own_scale, raised_floor(floor, row_max)
         if cfg.DROPOUT:
             weights = tl.where(dropout_keeps(queries.seeds[:, None], columns[None, :], softmax), weights, 0.0)
 
@@ -183,4 +184,4 @@ def run_steps(
                 acc = tl.dot(weights.to(value.dtype), value, acc, input_precision=cfg.INPUT_PRECISION)
             updated += (acc,)  # type: ignore[assignment]
         accs = updated
-    return Running(accs, row_max, row_sum, unit)
+    return Running(accs, row_max, row_sum, v_scale, floor)

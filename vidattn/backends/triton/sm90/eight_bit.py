@@ -22,7 +22,7 @@ from vidattn.backends.triton.sm90.eight_bit_step import (
     load_queries,
     load_tiles,
     make_stream,
-    no_sums,
+    init_softmax_state,
     start_scores,
     store_results,
     take_scores,
@@ -32,7 +32,6 @@ from vidattn.backends.triton.sm90.pipeline import barrier, descriptor, tile_at
 from vidattn.backends.triton.softmax import SoftmaxParams
 from vidattn.backends.triton.tiles import Tiles, padded_head_dim
 from vidattn.backends.triton.traversal import Sizes, Tables, half_starts, inner_loop, program_tile
-from vidattn.core.layouts import Blocks
 from vidattn.core.params import AttentionParams, Output
 
 _TILES = Tiles(block_m=64, block_n=128, num_warps=4, num_stages=2)
@@ -65,7 +64,7 @@ def _hopper_eight_bit_kernel(
         own_scales = tile_scales(scales, work, first, cfg)
     query, query_scale = load_queries(q, scales, work, work.first, tables, softmax, cfg)
 
-    sums = no_sums(cfg)
+    sums = init_softmax_state(cfg)
     for masked in gl.static_range(1, -1, -1):
         for step in range(0 if masked else loop.masked_steps, loop.masked_steps if masked else loop.steps):
             slot = step % 2
@@ -88,8 +87,7 @@ def kernel_arguments(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output
 ) -> tuple[int, tuple[Any, ...]]:
     """Quantizes k and v. Returns the query tiles of a head, and the arguments of either 8-bit kernel."""
-    assert isinstance(params.layout, Blocks) and params.eight_bit is not None
-    keys, values, scales = quantize(plan, k, v, params.layout, params.eight_bit)
+    keys, values, scales = quantize(plan, k, v, params)
     shared = tile_arguments(plan, q, v, params, _TILES, use_tma=True, gathers=True).shared
     tensors = rows_of(q), descriptor(keys, values.shape[3]), descriptor(values, padded_head_dim(v.shape[3]))
     return shared[0].tiles, (*tensors, rows_of(into.out), into.lse, scales, *shared)

@@ -21,7 +21,7 @@ from vidattn.backends.triton.sm90.eight_bit_step import (
     load_queries,
     load_tiles,
     make_stream,
-    no_sums,
+    init_softmax_state,
     start_scores,
     store_results,
     take_scores,
@@ -80,7 +80,7 @@ def _consumer(
         own_scales = tile_scales(scales, work, first, cfg)
     query, query_scale = load_queries(q, scales, work, own, tables, softmax, cfg)
 
-    sums = no_sums(cfg)
+    sums = init_softmax_state(cfg)
     for masked in gl.static_range(1, -1, -1):
         for step in range(0 if masked else loop.masked_steps, loop.masked_steps if masked else loop.steps):
             slot = step % _STAGES

@@ -15,7 +15,7 @@ from vidattn.backends.triton.memory import Rows, load_rows, store_rows
 from vidattn.backends.triton.sm90.pipeline import allocate_tiles, barrier, boxes_of, make_barriers
 from vidattn.backends.triton.sm90.softmax import scale_rows, thread_sums
 from vidattn.backends.triton.sm90.warpgroup import memory_layout
-from vidattn.backends.triton.softmax import SoftmaxParams, finalize, initial_max
+from vidattn.backends.triton.softmax import SoftmaxParams, finalize, fp8_reference, initial_max, raised_floor
 from vidattn.backends.triton.traversal import (
     Sizes,
     Tables,
@@ -26,9 +26,6 @@ from vidattn.backends.triton.traversal import (
     step_keys,
     valid_keys,
 )
-from vidattn.core.precision import WEIGHT_BITS
-
-_WEIGHT_BITS = gl.constexpr(WEIGHT_BITS)
 
 
 class Stream(NamedTuple):
@@ -43,8 +40,9 @@ class Stream(NamedTuple):
 
 class RunningSums(NamedTuple):
     acc: Any
-    unit: Any  # `acc` counts in this scale: the larger of the latest values' two.
-    row_max: Any
+    v_scale: Any  # `acc` counts in this scale: the larger of the latest values' two.
+    row_max: Any  # an `fp8_reference`
+    floor: Any  # of that
     row_sum: Any  # as `thread_sums`
 
 
@@ -99,12 +97,11 @@ def load_queries(
 
 
 @gluon.jit
-def no_sums(cfg: gl.constexpr) -> RunningSums:
+def init_softmax_state(cfg: gl.constexpr) -> RunningSums:
     row_max = initial_max(gl.zeros([64], gl.float32, gl.SliceLayout(1, _mma(128))), cfg)
     row_sum = thread_sums(_halves(gl.zeros([64, 128], gl.float32, _mma(128)))[0])
-    return RunningSums(
-        gl.zeros([64, cfg.BLOCK_DV], gl.float32, _mma(cfg.BLOCK_DV)), gl.to_tensor(1.0), row_max, row_sum
-    )
+    acc = gl.zeros([64, cfg.BLOCK_DV], gl.float32, _mma(cfg.BLOCK_DV))
+    return RunningSums(acc, gl.to_tensor(1.0), row_max, row_max, row_sum)
 
 
 @gluon.jit
@@ -186,15 +183,16 @@ def take_scores(
         right_factor = left_factor
     tops = gl.maximum(scale_rows(_thread_maxima(left), left_factor), scale_rows(_thread_maxima(right), right_factor))
     top = gl.convert_layout(gl.max(tops, 1), query_scale.type.layout, assert_trivial=True)
-    row_max = gl.maximum(sums.row_max, top - _WEIGHT_BITS)
-    rescale, unit = gl.exp2(sums.row_max - row_max), gl.maximum(scales[0][1], scales[1][1])
+    row_max = fp8_reference(top, sums.floor)
+    floor = raised_floor(sums.floor, row_max)
+    rescale, v_scale = gl.exp2(sums.row_max - row_max), gl.maximum(scales[0][1], scales[1][1])
     gap = _log2(scales[1][1]) - _log2(scales[0][1])
     left, left_sums = _weigh(left, left_factor, row_max, gl.maximum(gap, 0.0) if cfg.GATHER else None)
     right, right_sums = _weigh(right, right_factor, row_max, gl.maximum(-gap, 0.0) if cfg.GATHER else None)
     weights = interleave(gl.join(left, right).permute(0, 2, 1).reshape(64, 128))
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, _mma(cfg.BLOCK_DV), 4), True).to(gl.float8e4nv)
     row_sum = scale_rows(sums.row_sum, rescale) + left_sums + right_sums
-    return weights, rescale * (sums.unit / unit), RunningSums(sums.acc, unit, row_max, row_sum)
+    return weights, rescale * (sums.v_scale / v_scale), RunningSums(sums.acc, v_scale, row_max, floor, row_sum)
 
 
 @gluon.jit
@@ -203,7 +201,7 @@ def add_values(
 ) -> RunningSums:
     """Adds P.V. The tensor cores keep only 14 bits of a sum of fp8 products, so each step's stays apart."""
     product = warpgroup_mma(weights, value.permute((1, 0)), gl.zeros_like(sums.acc), use_acc=False)
-    return RunningSums(scale_rows(sums.acc, factor) + product, sums.unit, sums.row_max, sums.row_sum)
+    return RunningSums(scale_rows(sums.acc, factor) + product, sums.v_scale, sums.row_max, sums.floor, sums.row_sum)
 
 
 @gluon.jit
@@ -222,7 +220,8 @@ def store_results(
     row_sum = gl.convert_layout(gl.sum(sums.row_sum, 1), sums.row_max.type.layout)
     inverse, row_lse = finalize(sums.row_max, row_sum, softmax)
     centre = value_centre(scales, work, gl.arange(0, cfg.BLOCK_DV, gl.SliceLayout(0, sums.acc.type.layout)), cfg)
-    acc = scale_rows(sums.acc, inverse * sums.unit) + gl.where(_by_row(row_sum > 0.0, sums.acc), centre[None, :], 0.0)
+    acc = scale_rows(sums.acc, inverse * sums.v_scale)
+    acc += gl.where(_by_row(row_sum > 0.0, sums.acc), centre[None, :], 0.0)
     layout: gl.constexpr = memory_layout(cfg.BLOCK_DV)
     result = gl.convert_layout(acc.to(out.data.dtype.element_ty), layout)
     tokens, live = query_tokens(work, first + gl.arange(0, 64, gl.SliceLayout(1, layout)), tables, cfg)
