@@ -1,6 +1,8 @@
-# The default: `cluster` wherever it saves time, after dense first steps. Not measured on released weights.
-attention: {type: cluster, sparsity: 0.86, block: 64, precision: auto}
+# The default: `cluster` wherever it saves time, with more keys in the first steps. Not measured on released weights.
+attention: {type: cluster, sparsity: 0.86, budget: call, block: 64, correction: true, precision: auto}
+warmup:
+  - {first: 30%, sparsity: 0.75}
+  - {first: 10%, sparsity: 0.49}
 overrides:
-  - {steps: {first: 20%}, attention: {type: dense, precision: auto}}
-  - {layers: [0], attention: {type: dense, precision: auto}}
-  - {tokens: {below: 10000}, attention: {type: dense}}
+  - {pairs: {below: 100_000_000}, attention: {type: dense}}
+  - {tokens: {below: 2000}, attention: {type: dense}}

@@ -1,5 +1,7 @@
 # Each head keeps the keys that it needs for an error bound, tighter in the first steps. Not measured on released weights.
-attention: {type: cluster, max_error: 0.05, block: 64, precision: auto}
+preset: auto
+attention: {type: cluster, max_error: 0.05, block: 64, correction: true, precision: auto}
+warmup:
+  - {first: 20%, max_error: 0.025}
 overrides:
-  - {steps: {first: 20%}, attention: {type: cluster, max_error: 0.025, block: 64, precision: auto}}
-  - {tokens: {below: 15000}, attention: {type: dense}}
+  - {pairs: {below: 225_000_000}, attention: {type: dense}}

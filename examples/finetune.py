@@ -26,8 +26,8 @@ from tqdm import tqdm
 
 import vidattn
 from vidattn.cli import add_generation_flags, one_line_errors, positive_int
-from vidattn.config.rules import Config
 from vidattn.config.rules import load as load_config
+from vidattn.config.types import Config
 from vidattn.config.writer import config_text
 from vidattn.diffusers.saving import CONFIG
 

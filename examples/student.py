@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 import vidattn
 from vidattn.config.arguments import keys_of
 from vidattn.config.build import build_example
-from vidattn.config.rules import Config, Rule
+from vidattn.config.types import Config, Rule
 from vidattn.diffusers.hooks import installation_of, standing_in
 
 # The default learning rates at a width of 256. They fall in inverse proportion to it, as in µP (Yang et al., 2022).
@@ -34,7 +34,7 @@ def check_trainable(config: Config) -> None:
         variant = build_example(rule.attention, rule.place)
         if getattr(variant, "precision", None) == "8bit":
             raise rule.place.error("precision 8bit has no gradient. Train with `precision: auto`")
-        if isinstance(variant, vidattn.Attention) and variant._keeps_state():
+        if isinstance(variant, vidattn.Attention) and variant._reuses_orders():
             raise rule.place.error("reuse is for inference alone. Train without it")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import vidattn
-from vidattn.config.rules import TRANSFORMERS
+from vidattn.config.types import TRANSFORMERS
 from vidattn.diffusers.hooks import installation_of
 from vidattn.diffusers.steps import UnknownStep
 

@@ -31,14 +31,14 @@ def by_query_head(x, like):
 
 def choice_of(call, tensors, grid):
     """Runs a call of `cluster`, and returns what it chose."""
-    attend, seen = op._attend, []
+    attend, seen = op.attend, []
 
-    def watched(plan, call, orders, into):
-        attend(plan, call, orders, into)
+    def watched(plan, call, orders, into, *lead):
+        attend(plan, call, orders, into, *lead)
         plan.call(lambda *tables: seen.extend(x.clone() for x in tables), orders.queries, orders.keys, into.keep)
 
     cache.clear()
-    with mock.patch.object(op, "_attend", watched), torch.no_grad():
+    with mock.patch.object(op, "attend", watched), torch.no_grad():
         call(*tensors)
     cache.clear()
     slots = []

@@ -111,7 +111,7 @@ CHANGED = [
     {"type": "bsa", "cdf_threshold": 0.4, "normalizer": "softpick"},
     {"type": "bsa", "precision": "8bit"},
     {"type": "dense", "precision": "8bit"},
-    {"type": "cluster", "sparsity": 0.6, "block": 64, "correction": "yes", "reuse": 2},
+    {"type": "cluster", "sparsity": 0.6, "block": 64, "correction": "yes", "reuse": 2, "budget": "call"},
     {"type": "cluster", "cdf_threshold": "40%", "fill": "none", "precision": "8bit"},
     {"type": "cluster", "max_error": "50%"},
     {"type": "topk", "top_k": 3, "chunk": [2, 4, 8], "causal": True, "normalizer": "softpick"},
@@ -129,7 +129,7 @@ CHANGED = [
 def outputs(attention):
     """What a variant gives in three calls, as one with `reuse` depends on the calls before."""
     variant, generator = build_any(attention, weight=0.1), torch.Generator().manual_seed(0)
-    calls = torch.randn(3, 3, 1, 1024, 1, 16, generator=generator)
+    calls = torch.randn(3, 3, 1, 1024, 2 if attention["type"] == "cluster" else 1, 16, generator=generator)
     return torch.stack([variant(q, k, v, grid=(4, 16, 16)) for q, k, v in calls])
 
 

@@ -34,7 +34,7 @@ from tests.comfyui_host import (
 from vidattn import ConfigError, cli
 from vidattn.comfyui import NODE_CLASS_MAPPINGS, patch
 from vidattn.config.reader import presets
-from vidattn.core.video import CURRENT
+from vidattn.core.context import CURRENT
 from vidattn.variants.registry import VARIANTS
 
 pytestmark = pytest.mark.no_gpu
@@ -58,7 +58,7 @@ def calls(monkeypatch):
             self.tag = tag
 
         def forward(self, q, k, v, *, grid=None, key_grid=None, key_mask=None, scale=None):
-            noted.append(SimpleNamespace(tag=self.tag, grid=grid, key_mask=key_mask, video=CURRENT.video))
+            noted.append(SimpleNamespace(tag=self.tag, grid=grid, key_mask=key_mask, run=CURRENT.context.run))
             return vidattn.attention(q, k, v, key_mask=key_mask, scale=scale)
 
     monkeypatch.setitem(VARIANTS, "spy", Spy)
@@ -233,7 +233,6 @@ def test_a_control_block_has_the_number_of_the_layer_that_it_feeds(calls, keys):
     model.vace_blocks, model.vace_layers_mapping = nn.ModuleList([Block(), Block()]), {0: 0, 2: 1}
     patched(Patcher(model), tagged("layers: [2]")).sample()
     assert tags(calls) == [0, 0, 0, 1, 1]
-    assert len({call.video for call in calls}) == 5
 
 
 def test_tokens_and_transformer_select(calls):
@@ -305,17 +304,18 @@ def test_a_variant_that_needs_an_unknown_grid_is_left_out(caplog, keys, inputs):
 # State
 
 
-def test_a_video_is_one_prompt_in_one_run(calls):
+def test_a_run_is_one_call_of_the_sampler_and_dies_with_it(calls):
     model = patched(Patcher(), "type: spy")
     for _ in range(2):
         model.sample(schedule(2), passes=[{"uuids": ["cond"]}, {"uuids": ["uncond"]}])
     model.sample(schedule(2), passes=[{"context_window": object()}])
-    videos = [call.video for call in calls[::LAYERS]]
-    assert [videos.index(video) for video in videos] == [0, 1, 0, 1, 4, 5, 4, 5, 8, 9]
-    alive = [weakref.ref(video) for video in videos]
-    del videos, calls[:]
+    runs = [call.run for call in calls[::LAYERS]]
+    assert [runs.index(run) for run in runs] == [0, 0, 0, 0, 4, 4, 4, 4, 8, 8]
+    assert [run.orders is None for run in runs[::4]] == [False, False, True]
+    alive = [weakref.ref(run) for run in runs]
+    del runs, calls[:]
     gc.collect()
-    assert not any(video() for video in alive)
+    assert not any(run() for run in alive)
 
 
 def test_a_second_video_reuses_no_order_of_the_first():

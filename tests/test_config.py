@@ -11,7 +11,8 @@ import vidattn
 from vidattn import ConfigError
 from vidattn.config import describe
 from vidattn.config.reader import presets, read
-from vidattn.config.rules import Step, load
+from vidattn.config.rules import load
+from vidattn.core.runs import Step
 from vidattn.variants import registry
 from vidattn.variants.registry import name_of
 
@@ -130,7 +131,7 @@ def test_anchors_merges_tags_and_documents(write, text, expected):
         ("[0, -1]", "[-3]", 8, "no layer -3"),
         ("[0, -1]", "0-1", 8, "expected layer numbers"),
         ("[0, -1]", "[]", 8, "at least one layer"),
-        ("- layers: [0, -1]\n    ", "- ", 8, "needs 'steps', 'layers', 'tokens' or 'transformer'"),
+        ("- layers: [0, -1]\n    ", "- ", 8, "needs 'steps', 'layers', 'tokens', 'pairs' or 'transformer'"),
         ("20%", "120%", 6, "overrides[0].steps.first: expected a count of steps"),
         ("20%", "-1", 6, "expected a count of steps"),
         ("20%", "2.5", 6, "expected a count of steps"),

@@ -16,7 +16,8 @@ from tests.diffusers.probes import fingerprint, video
 from tests.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid
 from vidattn.config.reader import read
-from vidattn.config.rules import Step, load
+from vidattn.config.rules import load
+from vidattn.core.runs import Step
 from vidattn.recording import heat_maps, stopwatch
 from vidattn.tuning import knapsack, picture
 from vidattn.tuning.candidates import DEFAULTS, DENSE, Candidate

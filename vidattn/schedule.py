@@ -3,18 +3,21 @@
 import collections
 import functools
 import operator
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from vidattn.config.build import Sizes
 from vidattn.config.reader import Source
-from vidattn.config.rules import TRANSFORMERS, Config, Lengths, Rule, Step, load
+from vidattn.config.rules import load
+from vidattn.config.types import TRANSFORMERS, Config, Rule, Size
 from vidattn.core.checks import as_count, check_tensor
+from vidattn.core.context import CURRENT, Context, Numbers, in_context
+from vidattn.core.handles import Handle
+from vidattn.core.runs import Runs, Step
 from vidattn.core.torch_internals import never_compiled
-from vidattn.core.video import Video, current_video
 from vidattn.recording.calls import sees_calls
 from vidattn.recording.entries import Label, Site
 from vidattn.recording.state import at_site
@@ -23,30 +26,32 @@ from vidattn.variants.registry import name_of
 
 Attention._type_name = name_of  # type: ignore[method-assign, assignment]
 
+_MAX_BRANCH = 61  # Compiled code passes the branches as the bits of one integer.
+
 
 class Choice(NamedTuple):
     """What a layer runs at one step. It holds no step or layer number, which compiled code would guard on."""
 
-    by_length: tuple[tuple[Lengths, nn.Module], ...]  # Strongest first.
+    by_size: tuple[tuple[Size, nn.Module], ...]  # Strongest first.
     otherwise: nn.Module
 
-    def variant(self, tokens: int) -> nn.Module:
-        """Returns the variant for a call with so many queries."""
-        for lengths, variant in self.by_length:
-            if lengths.holds(tokens):
+    def variant(self, queries: int, keys: int) -> nn.Module:
+        """Returns the variant for a call of this size."""
+        for size, variant in self.by_size:
+            if size.holds(queries, keys):
                 return variant
         return self.otherwise
 
     def variants(self) -> list[nn.Module]:
-        return [*(variant for _, variant in self.by_length), self.otherwise]
+        return [*(variant for _, variant in self.by_size), self.otherwise]
 
     def mapped(self, change: Callable[[nn.Module], nn.Module]) -> "Choice":
         """Returns the choice with `change(variant)` in place of each variant."""
-        return Choice(tuple((lengths, change(variant)) for lengths, variant in self.by_length), change(self.otherwise))
+        return Choice(tuple((size, change(variant)) for size, variant in self.by_size), change(self.otherwise))
 
     def is_settled_from(self, tokens: int) -> bool:
-        """Tells whether all calls with at least so many queries have one variant."""
-        return all(limit is None or limit < tokens for lengths, _ in self.by_length for limit in lengths)
+        """Tells whether all self-attention with at least so many tokens has one variant."""
+        return all(limit is None or limit < tokens for size, _ in self.by_size for limit in size.as_lengths())
 
 
 def attend(variant: nn.Module, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor | None, **options: Any) -> Tensor:
@@ -76,21 +81,18 @@ def _as_integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
-class _Videos(threading.local):
-    """Tells the videos that one thread generates apart, by their steps."""
-
-    def __init__(self) -> None:
-        self.video, self.step = Video(), 0
-
-    def at(self, step: Step) -> Video:
-        """Returns the video of a call. A new one begins when the step goes back, and with each call at step 0."""
-        if step.number == 0 or step.number < self.step:
-            self.video = Video()
-        self.step = step.number
-        return self.video
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Videos, ()
+def _as_branches(branch: Any) -> tuple[int, ...]:
+    """Returns the argument `branch` as one number for each equal part of the batch, or as none."""
+    if branch is None:
+        return ()
+    numbers = tuple([_as_integer("branch", x) for x in (branch if isinstance(branch, tuple | list) else (branch,))])
+    is_repeated = any(number == other for n, number in enumerate(numbers) for other in numbers[:n])
+    if not numbers or is_repeated or not all(0 <= number <= _MAX_BRANCH for number in numbers):
+        raise ValueError(
+            f"branch must be a number from 0 to {_MAX_BRANCH}, or a different one for each equal part of the batch, "
+            f"got {branch!r}"
+        )
+    return numbers
 
 
 class LayerSchedule(nn.Module):
@@ -99,8 +101,8 @@ class LayerSchedule(nn.Module):
     So a rule of another type, such as a dense warm-up, changes no weight's name.
     """
 
-    def __init__(self, rules: Sequence[Rule], sizes: Sizes, layer: int | None = None) -> None:
-        """Builds the variants of a layer's `rules`, which come strongest first."""
+    def __init__(self, rules: Sequence[Rule], sizes: Sizes, layer: int | None = None, runs: Runs | None = None) -> None:
+        """Builds the variants of a layer's `rules`, which come strongest first. The layers of a model share `runs`."""
         super().__init__()
         self.rules, self.sizes, self.layer = tuple(rules), dict(sizes), layer
         counts: collections.Counter[str] = collections.Counter()
@@ -113,28 +115,32 @@ class LayerSchedule(nn.Module):
         self.names = tuple(reversed(names))  # One for each rule.
         self.shapes = {name: getattr(x, "shape", None) for name, x in self.state_dict().items()}  # As built.
         self.config = Config(self.rules[::-1])
-        self.keeps_state = any(isinstance(module, Attention) and module._keeps_state() for module in self.modules())
-        self.videos = _Videos()
+        inner = [module for module in self.modules() if isinstance(module, Attention)]
+        self.shares = any(variant._shares_choices for variant in inner)
+        self.reuses = any(variant._reuses_orders() for variant in inner)
+        self.handle = Handle((runs or Runs(), layer or 0))
 
-    def choose(self, step: Step | None, transformer: str | None = None, tokens: int | None = None) -> Choice:
-        """Returns what runs at a step. Given `tokens`, it reads no weaker rule, which compiled code would guard on."""
-        by_length: list[tuple[Lengths, nn.Module]] = []
+    def choose(self, step: Step | None, transformer: str | None = None, size: tuple[int, int] | None = None) -> Choice:
+        """Returns what runs at a step.
+
+        Given the `size` of a call, its queries and keys, it reads no weaker rule, which compiled code would guard on.
+        """
+        by_size: list[tuple[Size, nn.Module]] = []
         variants: dict[str, Any] = self._modules  # `getattr` is slower, and this runs for each layer of each forward.
         for rule, name in zip(self.rules, self.names, strict=True):
             if rule.holds_at(step, transformer):
-                if rule.tokens is None or (tokens is not None and rule.tokens.holds(tokens)):
-                    return Choice(tuple(by_length), variants[name])
-                by_length.append((rule.tokens, variants[name]))
+                if (limits := rule.size) is None or (size is not None and limits.holds(*size)):
+                    return Choice(tuple(by_size), variants[name])
+                by_size.append((limits, variants[name]))
         raise AssertionError("the last rule always holds")
 
     def site(self, layer: int | None, step: Step | None, transformer: str | None = None) -> Site:
         """Returns what a recording says of this layer's calls at a step. Compiled code must not ask."""
         return Site(layer, step and step.number, functools.partial(self._label, step, transformer))
 
-    def _label(self, step: Step | None, transformer: str | None, tokens: int) -> Label:
-        rule = next(x for x in self.rules if x.holds_at(step, transformer) and (x.tokens or Lengths()).holds(tokens))
-        key = f"overrides[{rule.place.path[1]}]" if rule.place.path[:1] == ("overrides",) else "attention"
-        return Label(rule.type, key, repr(rule.attention))
+    def _label(self, step: Step | None, transformer: str | None, queries: int, keys: int) -> Label:
+        rule = next(x for x in self.rules if x.holds_at(step, transformer) and x.holds_for(queries, keys))
+        return Label(rule.type, rule.key, repr(rule.attention))
 
     def forward(
         self,
@@ -145,28 +151,48 @@ class LayerSchedule(nn.Module):
         step: int | None = None,
         steps: int | None = None,
         transformer: str | None = None,
+        branch: int | Sequence[int] | None = None,
+        run: Hashable = None,
         hidden_states: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
         """Does what `AttentionSchedule.forward` does, for this layer."""
         check_tensor("q", q, "[B, S, H, D]")
-        at = _checked_selectors(self.config, step, steps, transformer)
-        arguments = at, self.choose(at, transformer, q.shape[1]).otherwise, q, k, v, hidden_states
-        if not sees_calls():
-            return self._attend(*arguments, **options)
-        with at_site(self.site(self.layer, at, transformer)):
-            return self._attend(*arguments, **options)
-
-    def _attend(self, step: Step | None, /, *arguments: Any, **options: Any) -> Tensor:
-        if not self.keeps_state:
-            return attend(*arguments, **options)
-        if step is None:
+        check_tensor("k", k, "[B, S, H, D]")
+        at, branches = _checked_selectors(self.config, step, steps, transformer), _as_branches(branch)
+        if branches and len(q) % len(branches):
+            raise ValueError(f"branch names {len(branches)} equal parts of the batch, but that has {len(q)} samples")
+        if self.reuses and at is None:
             raise TypeError("reuse keeps an order for one video, so it needs the arguments step and steps")
-        return self._attend_in_video(step, *arguments, **options)
+        arguments = self.choose(at, transformer, (q.shape[1], k.shape[1])).otherwise, q, k, v, hidden_states
+        if not sees_calls():
+            return self._attend(run, at, branches, *arguments, **options)
+        with at_site(self.site(self.layer, at, transformer)):
+            return self._attend(run, at, branches, *arguments, **options)
+
+    def _attend(
+        self, run: Any, step: Step | None, branches: tuple[int, ...], /, *arguments: Any, **options: Any
+    ) -> Tensor:
+        if not (self.reuses or (self.shares and branches)):
+            return attend(*arguments, **options)
+        if not torch.compiler.is_compiling() or not (run is None or isinstance(run, int | str)):
+            return self._attend_in_context(run, step, branches, *arguments, **options)
+        key = 0 if run is None else run if isinstance(run, int) else hash(run)
+        bits = sum([2**number for number in branches])
+        CURRENT.numbers = Numbers(self.handle.tensor, run is not None, key, *(step or (0, 0)), bits)
+        try:
+            return attend(*arguments, **options)
+        finally:
+            CURRENT.numbers = None
 
     @never_compiled
-    def _attend_in_video(self, step: Step, *arguments: Any, **options: Any) -> Tensor:
-        with current_video(self.videos.at(step)):
+    def _attend_in_context(
+        self, run: Hashable, step: Step | None, branches: tuple[int, ...], /, *arguments: Any, **options: Any
+    ) -> Tensor:
+        if not isinstance(run, Hashable):
+            raise TypeError(f"run must be hashable, such as a number or a name, got {type(run).__name__}")
+        runs, layer = self.handle.target
+        with in_context(Context(place=runs.place(run, step, layer, branches))):
             return attend(*arguments, **options)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
@@ -229,8 +255,9 @@ class AttentionSchedule(nn.Module):
         sizes = {name: as_count(name, size) for name, size in given.items() if size is not None}
         self._config = load(config)
         by_layer = self._config.by_layer(as_count("layers", layers), "the model")
-        self.layers = nn.ModuleList(LayerSchedule(rules, sizes, n) for n, rules in enumerate(by_layer))
-        self._layers_differ = len(self) > 1 and bool(self.state_dict() or any(each.keeps_state for each in self))
+        runs = Runs()
+        self.layers = nn.ModuleList(LayerSchedule(rules, sizes, n, runs) for n, rules in enumerate(by_layer))
+        self._layers_differ = len(self) > 1 and bool(self.state_dict() or any(each.reuses for each in self))
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -254,6 +281,8 @@ class AttentionSchedule(nn.Module):
         step: int | None = None,
         steps: int | None = None,
         transformer: str | None = None,
+        branch: int | Sequence[int] | None = None,
+        run: Hashable = None,
         **options: Any,
     ) -> Tensor:
         """Attends from q `[B, Sq, H, D]` to k and v `[B, Sk, Hkv, D]`, and returns `[B, Sq, H, D]`.
@@ -262,6 +291,9 @@ class AttentionSchedule(nn.Module):
             layer: counted from 0 in running order.
             step: the denoising step, counted from 0, of `steps` in all.
             transformer: which of a pipeline's transformers this is, such as "transformer_2".
+            branch: the number of this guidance branch within its step, or one for each equal part of the batch.
+                Later branches take over the first one's choices. Without it, a call shares nothing.
+            run: tells videos apart where they take turns. Without it, each thread has one at a time.
             options: the variant's keywords: `grid`, `key_grid`, `key_mask`, `scale`, and `hidden_states`, which only
                 the variants that take it get.
 
@@ -269,11 +301,12 @@ class AttentionSchedule(nn.Module):
             ConfigError: a rule selects by an argument that was left out.
         """
         at = _checked_selectors(self._config, step, steps, transformer)
+        options |= {"step": step, "steps": steps, "transformer": transformer, "branch": branch, "run": run}
         if layer is None:
             _refuse_rule(self._config, "layers", "the argument layer")
-            if self._layers_differ:
+            if self._layers_differ or (branch is not None and len(self) > 1):
                 raise TypeError("each layer has weights or state of its own here, so the call needs the argument layer")
             if sees_calls():  # The first layer serves the call, but it is not that layer's.
                 with at_site(next(iter(self)).site(None, at, transformer)):
-                    return self[0](q, k, v, step=step, steps=steps, transformer=transformer, **options)
-        return self[0 if layer is None else layer](q, k, v, step=step, steps=steps, transformer=transformer, **options)
+                    return self[0](q, k, v, **options)
+        return self[0 if layer is None else layer](q, k, v, **options)

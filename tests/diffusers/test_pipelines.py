@@ -15,7 +15,8 @@ from tests.tiny_models import GRID, TEXT
 from tests.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid
 from vidattn.config.reader import presets
-from vidattn.config.rules import Step, load
+from vidattn.config.rules import load
+from vidattn.core.runs import Step
 
 
 @pytest.mark.parametrize("name", PIPELINES)
@@ -66,19 +67,23 @@ def test_every_preset_generates(preset):
     frames_to_skip_blocks = {"radial": 65, "tile": 65, "topk": 193}.get(preset)
     if load(preset).place_of("tokens"):
         assert equals_stock(preset, height=128, width=192)
-        assert not equals_stock(load(preset).without("tokens"), height=128, width=192)
+        assert not equals_stock(load(preset, min_tokens=0), height=128, width=192)
         return
     assert equals_stock(preset, height=128, width=192) == (preset == "dense" or frames_to_skip_blocks is not None)
     if frames_to_skip_blocks:
         assert not equals_stock(preset, height=128, width=192, num_frames=frames_to_skip_blocks, num_inference_steps=1)
 
 
-@pytest.mark.parametrize("preset", [name for name in presets() if load(name).place_of("steps")])
-def test_a_run_of_four_steps_gets_one_of_warm_up(preset):
+@pytest.mark.parametrize("preset", [name for name in presets() if load(name).place_of("pairs")])
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_a_short_run_gets_one_step_of_warm_up(preset, steps):
     layer = vidattn.AttentionSchedule(preset, layers=2)[1]
-    variants = [layer.choose(Step(step, 4)).variant(75_600) for step in range(4)]
-    warm_up = [getattr(x, "max_error", None) == 0.025 or isinstance(x, vidattn.variants.Dense) for x in variants]
-    assert warm_up == [True, False, False, False]
+
+    def settings(step, total):
+        return repr(layer.choose(Step(step, total)).variant(75_600, 75_600))
+
+    assert settings(0, 50) != settings(49, 50)
+    assert [settings(step, steps) for step in range(steps)] == [settings(0, 50)] + [settings(49, 50)] * (steps - 1)
 
 
 def test_the_default_is_stock_on_a_short_video_and_sparse_on_a_long_one():
@@ -88,7 +93,7 @@ def test_the_default_is_stock_on_a_short_video_and_sparse_on_a_long_one():
     assert torch.equal(generate(pipe, arguments), stock)
     with vidattn.record() as calls:  # 10 x 30 x 52 tokens
         generate(pipe, arguments, num_frames=37, height=480, width=832, num_inference_steps=1, guidance_scale=1.0)
-    assert [round(call.kept, 2) for call in calls if call.queries == 15_600] == [1, 0.14]
+    assert [round(call.kept, 2) for call in calls if call.queries == 15_600] == [0.51, 0.51]
 
 
 def test_shares_count_steps_not_model_calls_under_a_scheduler_swapped_in_later():

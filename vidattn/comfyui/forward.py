@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -13,8 +13,8 @@ from vidattn.comfyui.calls import AttentionCall, as_key_mask
 from vidattn.comfyui.grids import Conds
 from vidattn.comfyui.layers import Layer, control_layers, numbered_layers
 from vidattn.comfyui.steps import Sigmas
-from vidattn.config.rules import Step
-from vidattn.core.video import Video
+from vidattn.core.context import Context
+from vidattn.core.runs import Run
 
 
 class Shared:
@@ -32,11 +32,11 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Run(Shared):
-    """One run of a sampler. What `reuse` keeps is freed with it."""
+class Sampling(Shared):
+    """One run of a sampler."""
 
     sigmas: Sigmas | None
-    videos: dict[Hashable, Video] = field(default_factory=lambda: collections.defaultdict(Video))
+    run: Run | None
     reached: bool = False  # Whether any self-attention has come to the override.
 
 
@@ -45,8 +45,8 @@ class Forward(Shared):
     """One forward of `model`, the diffusion transformer. It travels in ComfyUI's `transformer_options`."""
 
     owner: object
-    run: Run
-    step: Step | None
+    sampling: Sampling
+    context: Context
     model: nn.Module
     latent: Sequence[int]
     conds: Conds
@@ -82,7 +82,7 @@ class Forward(Shared):
         else:
             return None
         self.calls[position] += 1
-        self.run.reached = True
+        self.sampling.reached = True
         return position
 
     def key_mask(self, call: AttentionCall) -> Tensor | None:
@@ -92,12 +92,6 @@ class Forward(Shared):
         if self.last_mask is None or self.last_mask[0] is not call.mask:
             self.last_mask = call.mask, as_key_mask(call.mask, *call.k.shape[:2])
         return self.last_mask[1]
-
-    def video(self, position: Position, options: Mapping[str, Any]) -> Video:
-        """Returns the key of `reuse`, which the same call of the same prompts has at each step of a run."""
-        if "context_window" in options:  # Each window holds other frames, and may move from step to step.
-            return Video()
-        return self.run.videos[tuple(options.get("uuids", ())), position, self.calls[position]]
 
 
 @dataclass

@@ -9,7 +9,8 @@ from vidattn.config.build import build_example
 from vidattn.config.errors import error_at, show, suggest
 from vidattn.config.parser import parse
 from vidattn.config.reader import MAX_BYTES, presets
-from vidattn.config.rules import TRANSFORMERS, Config, Rule, as_config, load
+from vidattn.config.rules import as_config, load
+from vidattn.config.types import TRANSFORMERS, Config, Rule
 
 DEFAULT_PRESET = "auto"
 
@@ -30,7 +31,7 @@ class ApplyVidattn:
             "default": "",
             "multiline": True,
             "dynamicPrompts": False,  # Or the browser would take the braces of YAML for a choice of words.
-            "tooltip": "A config as YAML text, such as {type: cluster, sparsity: 80%}. It replaces the preset.",
+            "tooltip": "A config as YAML text, such as {preset: auto, sparsity: 80%}. It replaces the preset above.",
         }
         transformer = {
             "default": TRANSFORMERS[0],
@@ -64,7 +65,7 @@ def _from_text(text: str) -> Config:
     data, place = parse(text.replace("\N{NO-BREAK SPACE}", " "), "config")
     if isinstance(data, str):
         raise place.error(
-            f"expected YAML such as {{type: cluster}}, got {show(data)}. "
+            f"expected YAML such as {{preset: auto, sparsity: 80%}}, got {show(data)}. "
             "Paste a file's text, not its name. To use a preset, choose it in the list and leave this empty."
         )
     return as_config(data, place)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.comfyui.calls import AttentionCall, Declined
-from vidattn.comfyui.forward import Forward, Position, Run, Shared
+from vidattn.comfyui.forward import Forward, Sampling, Shared
 from vidattn.comfyui.grids import find_grid
 from vidattn.comfyui.layers import numbered_layers
 from vidattn.comfyui.steps import Sigmas
 from vidattn.config import describe
-from vidattn.config.rules import Config
+from vidattn.config.types import FIRST_STEP, Config
+from vidattn.core.context import Context, in_context
 from vidattn.core.grid import Grid
+from vidattn.core.latents import Latents
 from vidattn.core.precision import runs_in_eight_bits
-from vidattn.core.video import current_video
+from vidattn.core.runs import Run
 from vidattn.recording import noted_sdpa, sees_calls
 from vidattn.recording.state import at_site
 from vidattn.schedule import AttentionSchedule, attend
@@ -59,10 +61,13 @@ class Patch(Shared):
         """Wraps a run of a sampler. Its sigmas are not yet copied to the GPU, and its options are its own."""
         guider = executor.class_obj
         whole = Sigmas(sigmas, guider.model_patcher.get_model_object("model_sampling").percent_to_sigma)
-        guider.model_options["transformer_options"][RUN] = Run(whole)
+        guider.model_options["transformer_options"][RUN] = sampling = Sampling(whole, Run())
         first = whole.step(float(sigmas[0]))
         self._say(f"follows a sampler that starts at step {first.number} of {first.total}, counted from 0")
-        return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+        try:
+            return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+        finally:
+            sampling.run = None  # The guider, and so its options, may live on in ComfyUI's cache.
 
     def apply_model(
         self,
@@ -79,13 +84,17 @@ class Patch(Shared):
         options = dict(transformer_options or {})
         model = executor.class_obj.diffusion_model
         model = getattr(model, "_orig_mod", model)  # ComfyUI's compile node may have wrapped it.
-        run = options.get(RUN) or Run(None)
-        step = None if run.sigmas is None else run.sigmas.step(float(t.max()))
+        sampling = options.get(RUN) or Sampling(None, None)
+        step = None if sampling.sigmas is None else sampling.sigmas.step(float(t.max()))
+        if sampling.run is not None and "context_window" in options:
+            sampling.run.orders = None  # Each window holds other frames, and may move from step to step.
+        context = Context(sampling.run, step, Latents(x, t))
         text_tokens = c_crossattn.shape[1] if isinstance(c_crossattn, Tensor) else None
-        options[FORWARD] = forward = Forward(self, run, step, model, x.shape, conds, text_tokens)
+        options[FORWARD] = forward = Forward(self, sampling, context, model, x.shape, conds, text_tokens)
         with forward.watching():
             out = executor(x, t, c_concat, c_crossattn, control, options, **conds)
-        if not run.reached:
+        context.close()
+        if not sampling.reached:
             remedy = "If another node changes attention, put it before this one. Otherwise, update ComfyUI"
             self._say(f"has no effect, as no self-attention reached it. {remedy}", logging.WARNING)
         return out
@@ -104,11 +113,12 @@ class Patch(Shared):
                 return pass_on()
             try:
                 call = AttentionCall(q, k, *args, **kwargs)
-                layer: Any = self._schedule(position.layers, forward.step is not None)[position.layer]
-                site = layer.site(position.layer if position.layers else None, forward.step)
-                with at_site(site) if sees_calls() else contextlib.nullcontext():
-                    variant = layer.choose(forward.step, tokens=call.q.shape[1]).otherwise
-                    return self._attend(forward, position, variant, call, options, pass_on)
+                step = forward.context.step
+                layer: Any = self._schedule(position.layers, step is not None)[position.layer]
+                site = layer.site(position.layer if position.layers else None, step or FIRST_STEP)
+                with at_site(site._replace(step=step and step.number)) if sees_calls() else contextlib.nullcontext():
+                    variant = layer.choose(step or FIRST_STEP, size=(call.q.shape[1], call.k.shape[1])).otherwise
+                    return self._attend(forward, variant, call, options, pass_on)
             except Declined as calls:
                 self._say(f"leaves to ComfyUI the {calls}", logging.WARNING)
         return pass_on()
@@ -116,7 +126,6 @@ class Patch(Shared):
     def _attend(
         self,
         forward: Forward,
-        position: Position,
         variant: Any,
         call: AttentionCall,
         options: Mapping[str, Any],
@@ -137,7 +146,7 @@ class Patch(Shared):
             raise Declined(f"calls for {name}: it needs the video's grid, which is unknown in {model}. Use cluster")
         key_mask = forward.key_mask(call)
         self._say(f"runs {name} on {tokens:,} tokens, {_where(grid)}")
-        with current_video(forward.video(position, options)):
+        with in_context(forward.context):
             out = attend(variant, call.q, call.k, call.v, None, grid=grid, key_mask=key_mask, scale=call.scale)
         return call.result(out)
 
@@ -147,8 +156,11 @@ class Patch(Shared):
             config = self.config
             if layers is None:
                 config = self._without(config, "layers", "ComfyUI does not number this model's blocks")
-            if not has_step:
-                config = self._without(config, "steps", "the model was not called by ComfyUI's sampler")
+            why = "the model was not called by ComfyUI's sampler"
+            if not has_step and config.place_of("steps") is not None and config.is_safe_as_first_step():
+                self._say(f"runs every step as the first, as {why}", logging.WARNING)
+            elif not has_step:
+                config = self._without(config, "steps", why)
             self.schedules[layers, has_step] = schedule = AttentionSchedule(config, layers or 1)
             names = {id(rule): describe.variant(rule) for rule in config.rules}
             for each in schedule:

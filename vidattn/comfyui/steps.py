@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from vidattn.config.rules import Step
+from vidattn.core.runs import Step
 
 _SLACK = 0.05  # A sigma this share of a step above the next step's counts as that: samplers round it on the way.
 _POINTS = 10_000  # The noise levels among which a sigma is looked up.

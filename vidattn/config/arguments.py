@@ -33,6 +33,11 @@ def arguments(cls: type, given: Mapping[Any, Any], place: Place) -> dict[str, An
     return {name: _convert(value, keys[name], place / name) if name in keys else value for name, value in given.items()}
 
 
+def convert(cls: type, name: str, value: Any, place: Place) -> Any:
+    """Converts the value of one of the `keys_of` a class."""
+    return _convert(value, _keys(cls)[0][name], place)
+
+
 def keys_of(cls: type) -> list[str]:
     """Returns the keys that `cls` names."""
     return list(_keys(cls)[0])

@@ -8,8 +8,10 @@ from typing import Any
 from vidattn.config.arguments import arguments, defaults
 from vidattn.config.build import EXAMPLE_SIZES, build_example, class_of, open_sizes
 from vidattn.config.reader import Source
-from vidattn.config.rules import Bound, Config, Lengths, Rule, Step, Steps, load
+from vidattn.config.rules import load
+from vidattn.config.types import Bound, Config, Lengths, Rule, Steps
 from vidattn.config.writer import dump
+from vidattn.core.runs import Step
 from vidattn.core.selection import UNSET
 
 
@@ -35,7 +37,7 @@ def distinct_variants(configs: Iterable[Source]) -> dict[str, Mapping[str, Any]]
 
 def table(config: Config, rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
     """Puts headings above the rows of `rules` or `schedule`. Tokens and transformer show only where they are used."""
-    shown = True, True, config.place_of("tokens"), config.place_of("transformer"), True
+    shown = True, True, any(rule.size for rule in config.rules), config.place_of("transformer"), True
     return [tuple(compress(row, shown)) for row in (("Steps", "Layers", "Tokens", "Transformer", "Attention"), *rows)]
 
 
@@ -44,16 +46,17 @@ def rules(config: Config) -> Iterator[tuple[str, ...]]:
     names = _variants(config)
     for rule in config.rules:
         layers = "all" if rule.layers is None else ", ".join(map(str, rule.layers))
-        yield _steps(rule.steps), layers, _lengths(rule.tokens or Lengths()), rule.transformer or "all", names[id(rule)]
+        size = _lengths(rule.tokens or Lengths(), rule.pairs)
+        yield _steps(rule.steps), layers, size, rule.transformer or "all", names[id(rule)]
 
 
 def schedule(config: Config, steps: int, layers: int) -> Iterator[tuple[str, ...]]:
-    """Yields the selectors and the variant that wins there, for a model of so many steps and layers."""
+    """Yields the selectors and the variant that wins there in self-attention, for so many steps and layers."""
     by_layer, names = config.by_layer(layers, "the model"), _variants(config)
 
     def winners(transformer: str, tokens: int, number: int) -> list[str]:
         def holds(rule: Rule) -> bool:
-            return rule.holds_at(Step(number, steps), transformer) and (rule.tokens or Lengths()).holds(tokens)
+            return rule.holds_at(Step(number, steps), transformer) and rule.holds_for(tokens, tokens)
 
         return [names[id(next(filter(holds, own)))] for own in by_layer]
 
@@ -67,14 +70,26 @@ def schedule(config: Config, steps: int, layers: int) -> Iterator[tuple[str, ...
 
 
 def _distinct_lengths(config: Config) -> list[Lengths]:
-    """Cuts all lengths into ranges, within each of which the same rules match."""
-    limits = [rule.tokens for rule in config.rules if rule.tokens]
+    """Cuts all lengths into ranges, within each of which the same variants run."""
+    limits = [size.as_lengths() for rule in config.rules if (size := rule.size)]
     starts = sorted({each.below for each in limits if each.below} | {each.above + 1 for each in limits if each.above})
+
+    def winners(tokens: int) -> list[Rule]:
+        """Lists the rules that can win at a length."""
+        held = [rule for rule in config.rules if rule.holds_for(tokens, tokens)]
+        return held[max(n for n, rule in enumerate(held) if rule.is_for_all_but_size) :]
+
+    def variants(tokens: int) -> list[object]:
+        return [(rule.steps, rule.layers, rule.transformer, rule.attention) for rule in winners(tokens)]
+
+    starts = [start for start in starts if variants(start) != variants(start - 1)]
     return [Lengths(start and start - 1, stop) for start, stop in pairwise([None, *starts, None])]
 
 
-def _lengths(lengths: Lengths) -> str:
-    return ", ".join(f"{word} {limit}" for word, limit in lengths._asdict().items() if limit is not None) or "all"
+def _lengths(tokens: Lengths, pairs: Lengths | None = None) -> str:
+    parts = [f"{word} {limit}" for word, limit in tokens.limits().items()]
+    parts += [f"pairs {word} {limit}" for word, limit in (pairs or Lengths()).limits().items()]
+    return ", ".join(parts) or "all"
 
 
 def _variants(config: Config) -> dict[int, str]:

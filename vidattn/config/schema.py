@@ -9,7 +9,9 @@ from typing import Any
 from vidattn.config import spellings
 from vidattn.config.arguments import defaults, value_schemas
 from vidattn.config.build import EXAMPLE_SIZES
-from vidattn.config.rules import TRANSFORMERS
+from vidattn.config.dials import BUDGETS
+from vidattn.config.reader import presets
+from vidattn.config.types import TRANSFORMERS
 from vidattn.core.selection import UNSET
 from vidattn.variants.base import Attention
 
@@ -44,6 +46,8 @@ _FRACTION = {"type": "number", "minimum": 0, "maximum": 1}
 _UP_TO_100_PERCENT = r"(?=\+?0*(100(\.0*)?|\d{0,2}(\.\d*)?)\s*%)" + spellings.PERCENT
 _UP_TO_1 = r"(?=\+?0*(1(\.0*)?|\.\d*)?\s*$)" + spellings.FLOAT
 _SHARE = [_FRACTION, _text(f"{_UP_TO_100_PERCENT}|{_UP_TO_1}")]
+_COUNT = [{"type": "integer", "minimum": 0}, _text(spellings.INTEGER)]
+_STEP_BOUND = [{"type": "integer", "minimum": 0}, _FRACTION, _text(_UP_TO_100_PERCENT)]
 _NUMBERS = {"sparsity": _SHARE, "cdf_threshold": _SHARE, "max_error": _SHARE}
 
 
@@ -89,9 +93,8 @@ def _steps() -> Schema:
         "from": "From this step on",
         "to": "Up to this step, which is excluded",
     }
-    forms = [{"type": "integer", "minimum": 0}, _FRACTION, _text(_UP_TO_100_PERCENT)]
     return _mapping(
-        {key: {"description": f"{hint}: a count, or a share.", "anyOf": forms} for key, hint in hints.items()},
+        {key: {"description": f"{hint}: a count, or a share.", "anyOf": _STEP_BOUND} for key, hint in hints.items()},
         minProperties=1,
         dependencies={key: {"maxProperties": 1} for key in ("first", "last")},
     )
@@ -104,11 +107,18 @@ def _override() -> Schema:
         "items": {"type": "integer"},
         "minItems": 1,
     }
-    count = [{"type": "integer", "minimum": 0}, _text(spellings.INTEGER)]
-    limits = {"below": "Calls with fewer queries than this.", "above": "Calls with more queries than this."}
-    tokens = _mapping({key: {"description": hint, "anyOf": count} for key, hint in limits.items()}, minProperties=1)
+    sizes = {
+        name: _mapping(
+            {
+                key: {"description": f"Calls with {word} {unit} than this.", "anyOf": _COUNT}
+                for key, word in (("below", "fewer"), ("above", "more"))
+            },
+            minProperties=1,
+        )
+        for name, unit in (("tokens", "queries"), ("pairs", "pairs of a query and a key"))
+    }
     transformer = {"description": "One of a pipeline's transformers.", "anyOf": _words(list(TRANSFORMERS))}
-    selectors = {"steps": _steps(), "layers": layers, "tokens": tokens, "transformer": transformer}
+    selectors = {"steps": _steps(), "layers": layers, **sizes, "transformer": transformer}
     return _mapping(
         {**selectors, "attention": _ref("attention")},
         required=["attention"],
@@ -123,9 +133,19 @@ def schema_text(variants: Mapping[str, type[Attention]]) -> str:
         {"if": {"properties": {"type": _any_case([name])}, "required": ["type"]}, "then": _variant(variants[name])}
         for name in names
     ]
+    stage = {"first": {"anyOf": _STEP_BOUND}} | {name: {"anyOf": _SHARE} for name in BUDGETS}
     file = {
         "version": {"enum": [1, "1"]},
+        "preset": {"description": "The preset that this config differs from.", "anyOf": _words(list(presets()))},
         "attention": _ref("attention"),
+        "sparsity": {"description": "The share of keys that the late steps skip.", "anyOf": _SHARE},
+        "max_error": {"description": "The bound on each head's error in the late steps.", "anyOf": _SHARE},
+        "min_tokens": {"description": "Calls with fewer queries run the stock attention.", "anyOf": _COUNT},
+        "warmup": {
+            "description": "Budgets for the first steps. Later stages win, and the last has at least one step.",
+            "type": ["array", "null"],
+            "items": _mapping(stage, required=["first"], minProperties=2, maxProperties=2),
+        },
         "overrides": {
             "description": "The last one that matches a call replaces `attention` whole.",
             "type": ["array", "null"],
@@ -138,7 +158,11 @@ def schema_text(variants: Mapping[str, type[Attention]]) -> str:
         "title": "vidattn config",
         "if": {"required": ["type"]},
         "then": _ref("variant"),
-        "else": _mapping(file, required=["attention"]),
+        "else": _mapping(
+            file,
+            anyOf=[{"required": [name]} for name in ("attention", "preset")],
+            dependencies={name: ["preset"] for name in BUDGETS},
+        ),
         "definitions": {
             "type": {"anyOf": _words(names)},
             "attention": {"if": {"type": "string"}, "then": _ref("type"), "else": _ref("variant")},

@@ -10,8 +10,8 @@ import yaml
 
 from vidattn.config.errors import Place, show
 from vidattn.config.parser import parse
-from vidattn.config.rules import Bound, Config, Rule, Steps
 from vidattn.config.spellings import unquoted
+from vidattn.config.types import Bound, Config, Rule, Steps
 
 
 class _Dumper(yaml.SafeDumper):
@@ -58,7 +58,8 @@ def _rule(rule: Rule) -> dict[str, Any]:
     selectors = {
         "steps": rule.steps and _steps(rule.steps),
         "layers": rule.layers and list(rule.layers),
-        "tokens": rule.tokens and {word: limit for word, limit in rule.tokens._asdict().items() if limit is not None},
+        "tokens": rule.tokens and rule.tokens.limits(),
+        "pairs": rule.pairs and rule.pairs.limits(),
         "transformer": rule.transformer,
     }
     given = {name: value for name, value in selectors.items() if value is not None}

@@ -47,7 +47,7 @@ class Blocks(NamedTuple):
     occupancy: Occupancy  # of the keys
     query_block: int
     key_block: int
-    max_pairs: int  # a bound on the True entries in one head of `keep`, which sizes the lists
+    max_pairs: int  # a bound on the True entries in a head of `keep`, on average, which sizes the lists
     fill_group: int = 0
     in_order: bool = False  # a promise that `query_order` puts token i in slot i
     lists: BlockLists | None = None  # of the query blocks, where the selection has already made them

@@ -38,10 +38,10 @@ class Rounding(NamedTuple):
     A value errs in proportion to its distance from `value_centre`, which should thus be near the output. It is the mean
     query's output, held in each channel between 0 and the values' mean, in case that query is unlike the others.
 
-    `balance` multiplies q and divides the centred k, which changes no logit. With a channel's RMS in q and its deviation
-    in k, the factor sqrt(deviation / RMS) gives both sides the same size. The deviation is that of the sample, or that
-    under the mean query's attention if it is larger. A channel whose size would be under half the mean moves only as
-    far as it must to stay under that on both sides, so one that is nearly zero in the sample is not blown up.
+    `balance` multiplies q and divides the centred k, which changes no logit. With a channel's RMS in q and its
+    deviation in k, the factor sqrt(deviation / RMS) gives both sides the same size. The deviation is the sample's, or
+    that under the mean query's attention if it is larger. A channel whose size would be under half the mean moves only
+    as far as it must to stay under that on both sides, so one that is nearly zero in the sample is not blown up.
     """
 
     value_centre: Tensor

@@ -63,6 +63,11 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
+def in_transform() -> bool:
+    """Tells whether a transform of `torch.func` is running, such as vmap."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def may_be_checkpointed() -> bool:
     """Tells whether this thread may be in either pass of a checkpoint, of any kind. Both passes get one answer."""
     if torch.is_inference_mode_enabled():

@@ -4,7 +4,8 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from vidattn.config.reader import Source
-from vidattn.config.rules import TRANSFORMERS, Config, load
+from vidattn.config.rules import load
+from vidattn.config.types import TRANSFORMERS, Config
 from vidattn.diffusers.checkpoints import Location
 from vidattn.diffusers.families import FAMILIES, is_transformer
 from vidattn.diffusers.hooks import install, installation_of
@@ -15,7 +16,19 @@ from vidattn.diffusers.weights import WEIGHTS, Part, load_own, load_weights, own
 from vidattn.schedule import as_step
 
 
-def apply(model: object, config: Source = "auto", *, weights: Location | None = None) -> None:
+class _Default(str):
+    """The name of a preset that the caller did not choose."""
+
+
+def apply(
+    model: object,
+    config: Source = _Default("auto"),  # noqa: B008
+    *,
+    weights: Location | None = None,
+    sparsity: float | str | None = None,
+    max_error: float | str | None = None,
+    min_tokens: int | None = None,
+) -> None:
     """Makes the self-attention layers of a diffusers pipeline or transformer run as `config` says.
 
     It replaces any config applied before. If it raises, the model is as it was.
@@ -26,9 +39,12 @@ def apply(model: object, config: Source = "auto", *, weights: Location | None = 
             wrote. That may be on the hub, as `owner/name`.
         weights: the file, folder or hub name of a checkpoint, for the variants' own parameters. The model's are not
             read. Without it, a variant that stays keeps those that it has.
+        sparsity: the share of keys that the config's late steps skip. Earlier steps never skip more.
+        max_error: the same for a config with a bound. Given with no config, it turns the preset `bounded`.
+        min_tokens: calls with fewer queries run the stock attention, in place of the config's rule for short videos.
 
     Raises:
-        ConfigError: the config is wrong, or names a layer that the model lacks.
+        ConfigError: the config is wrong, names a layer that the model lacks, or has no use for a dial.
         ValueError: the model is not supported, or the weights do not fit.
     """
     transformers = transformers_of(model)
@@ -42,8 +58,11 @@ def apply(model: object, config: Source = "auto", *, weights: Location | None = 
             f"{type(model).__name__} holds {len(transformers)} transformers, such as a student and its teacher. "
             "Pass the one that the config is for."
         )
+    if isinstance(config, _Default) and max_error is not None and sparsity is None:
+        config = "bounded"
     folder, pipeline = saved_folder(config), None if isinstance(model, nn.Module) else model
-    rules = load(config if folder is None else folder / CONFIG)
+    dials = {"sparsity": sparsity, "max_error": max_error, "min_tokens": min_tokens}
+    rules = load(config if folder is None else folder / CONFIG, **dials)
     parts = [
         _part(each, pipeline, Installation(each, _rules_for(each, rules, pipeline), pipeline, installation_of(each)))
         for each in transformers

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vidattn.core.video import CURRENT, Video
+from vidattn.core.context import Context, make_current
 from vidattn.diffusers import graphs
 from vidattn.diffusers.forward import Forward
 from vidattn.diffusers.installation import Installation
@@ -29,7 +29,7 @@ class Binding:
     owner: int  # The thread that began the forward. Autograd may run its nodes on another.
     call: Call | None  # None if an autograd node made it.
     first_node: int | None = None  # Set if the forward's nodes are to be hooked.
-    outer_video: Video | None = None
+    outer_context: Context | None = None
     outer_limit: int | None = None
 
     def fill_slots(self) -> None:
@@ -53,10 +53,10 @@ class Bindings:
 
     def push(self, binding: Binding) -> None:
         """Puts a binding in force on this thread."""
-        binding.outer_video, binding.outer_limit = CURRENT.video, graphs.raise_limit(binding.forward.settings)
+        binding.outer_limit = graphs.raise_limit(binding.forward.settings)
         self.by_thread.setdefault(threading.get_ident(), []).append(binding)
         binding.fill_slots()
-        CURRENT.video = binding.forward.video
+        binding.outer_context = make_current(binding.forward.context)
 
     def pop(self, thread: int) -> Binding:
         """Undoes a thread's last `push`."""
@@ -69,7 +69,7 @@ class Bindings:
             del self.by_thread[thread]
         graphs.restore_limit(binding.outer_limit)
         if thread == threading.get_ident():
-            CURRENT.video = binding.outer_video
+            make_current(binding.outer_context)
         return binding
 
     def drop_failed_backward(self) -> None:
@@ -82,4 +82,4 @@ class Bindings:
         """Undoes all that this thread left bound. PyTorch runs no hook after a KeyboardInterrupt."""
         self.drop_failed_backward()
         while self.innermost() is not None:
-            self.pop(threading.get_ident())
+            self.pop(threading.get_ident()).forward.context.close(failed=True)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vidattn.core.context import Context
 from vidattn.core.grid import Grid
-from vidattn.core.video import Video
 from vidattn.diffusers.quirks import Quirks
 from vidattn.diffusers.ranks import ContextParallel
 from vidattn.recording.entries import Site
@@ -31,7 +31,7 @@ class Forward:
 
     layers: dict[nn.Module, LayerState]
     quirks: Quirks
-    video: Video | None  # None if it is unknown, or no variant needs it.
+    context: Context
     settings: int  # The config's distinct variants, each of which torch.compile needs graphs of its own for.
     site: Callable[[int], Site]  # For a recording, given a position in `layers`.
 

@@ -136,7 +136,8 @@ class Hooks:
         if all(_size(value) == _size(call.inputs.get(name)) for name, value in given.items()):
             return False
         self._enter(model, call._replace(inputs=call.inputs | given))
-        outer.first_node = None  # The nodes are this forward's.
+        outer.first_node = None  # The nodes are this forward's,
+        outer.forward.context.leave()  # and so are the attention calls.
         return True
 
     def _enter(self, model: nn.Module, call: Call) -> None:
@@ -151,6 +152,7 @@ class Hooks:
         if (binding := self.running_call()) is None or (call := binding.call) is None:
             return
         self.unbind(model)
+        binding.forward.context.close(failed=output is None)
         if output is None and not call.recomputed and call.progress and call.progress.schedule:
             call.progress.schedule.in_order = True
         if binding.first_node is not None:

@@ -10,17 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vidattn.config.rules import Config, Step
+from vidattn.config.types import FIRST_STEP, Config
+from vidattn.core.context import Context
 from vidattn.core.grid import Grid, as_grid
+from vidattn.core.runs import Step
 from vidattn.core.torch_internals import outside_transforms
 from vidattn.diffusers import nabla
 from vidattn.diffusers.backend import is_plain_dense, on_chosen_backend
 from vidattn.diffusers.families import FAMILIES, family_of
 from vidattn.diffusers.forward import Forward, LayerState, grid_as_shape
+from vidattn.diffusers.latents import latents_of
 from vidattn.diffusers.mounts import has_processor, unwrapped
 from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
 from vidattn.diffusers.ranks import ContextParallel, context_parallel_of
-from vidattn.diffusers.steps import Progress, StepTracker, UnknownStep
+from vidattn.diffusers.steps import NoScheduler, Progress, StepTracker, UnknownStep
 from vidattn.diffusers.variants import variants_for
 from vidattn.recording import is_measuring, is_open
 from vidattn.recording.entries import Site
@@ -35,8 +38,6 @@ class Installation:
     It holds no reference to the model, so it forms no cycle that would keep the weights alive.
     `layers` and `variants` cover every attention module: the `numbered` layers, then the family's extra ones.
     """
-
-    may_run_as_stock = False  # A size rule's plain `dense` needs no interception. Older pickles lack the attribute.
 
     def __init__(self, model: Any, config: Config, pipeline: object | None, previous: "Installation | None") -> None:
         name = type(model).__name__
@@ -54,7 +55,9 @@ class Installation:
         rules = [rule for own in self.variants for rule in own.rules]
         self.settings = len({rule.identity() for rule in rules})
         self.step_rule = next((rule for rule in rules if rule.steps is not None), None)
-        self.keeps_state = any(own.keeps_state for own in self.variants)
+        self.shares, self.reuses = any(own.shares for own in self.variants), any(own.reuses for own in self.variants)
+        self.has_warned = False
+        # A size rule's plain `dense` then needs no interception.
         self.may_run_as_stock = self.quirks in _PLAIN_QUIRKS and all(map(has_processor, self.layers))
         parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
         self.parameters = [parameter.name for parameter in parameters]
@@ -67,9 +70,9 @@ class Installation:
         return self.defaults | dict(zip(self.parameters, args, strict=False)) | kwargs
 
     def progress(self, model: nn.Module, inputs: dict[str, Any]) -> Progress | None:
-        """Finds the step and the video of a forward, if the config needs them or a recording measures."""
-        if self.step_rule is None and not self.keeps_state:
-            if is_measuring():
+        """Finds the step and the run of a forward, if the config needs them or a recording measures."""
+        if self.step_rule is None and not self.reuses:
+            if self.shares or is_measuring():
                 with contextlib.suppress(KeyError, UnknownStep):
                     return self.read_progress(inputs)
             return None
@@ -78,21 +81,33 @@ class Installation:
         except KeyError as error:
             raise self._missing(model, error) from None
         except UnknownStep as why:
-            if self.step_rule is not None:
-                self._context_parallel(model)  # Its refusals come first, as setting the step would not lift them.
-                place = self.step_rule.place.parent / "steps"
-                raise place.error(f"the step is unknown, because {why}. {why.remedy}") from None
-            remedy = why.remedy
-        warnings.warn(f"reuse has no effect, as vidattn cannot tell one video from the next. {remedy}", stacklevel=1)
-        return None
+            if self.step_rule is None:
+                message = f"reuse has no effect, as vidattn cannot tell one video from the next. {why.remedy}"
+                warnings.warn(message, stacklevel=1)
+                return None
+            self._context_parallel(model)  # Its refusals come first, as setting the step would not lift them.
+            if isinstance(why, NoScheduler) and self.config.is_safe_as_first_step():
+                self._warn_of_first_step()
+                return Progress(FIRST_STEP, None)
+            place = self.step_rule.place.parent / "steps"
+            raise place.error(f"the step is unknown, because {why}. {why.remedy}") from None
+
+    def _warn_of_first_step(self) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                "this pipeline has no scheduler to tell the step, so every step keeps as many keys as the first. For "
+                "the full speed, call vidattn.set_step(model, step, total) before each step.",
+                stacklevel=1,
+            )
 
     def read_progress(self, inputs: dict[str, Any]) -> Progress:
-        """Returns the step and the video of a forward, or raises `UnknownStep`."""
+        """Returns the step and the run of a forward, or raises `UnknownStep`."""
         with outside_transforms():
             return self.tracker.read(FAMILIES[self.family].timestep, inputs, self._outcome)
 
     def _outcome(self, progress: Progress) -> object:
-        return self.choose(progress), self.keeps_state and progress.video
+        return self.choose(progress), self.reuses and progress.run
 
     def choose(self, progress: Progress | None) -> tuple[Choice, ...]:
         """Returns what each layer runs at a step."""
@@ -115,8 +130,13 @@ class Installation:
         for layer, choice in zip(self.layers, choices, strict=True):
             stock_below = _stock_below(choice, tokens) if unseen else 0
             states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below)
-        site = functools.partial(_site, self.variants, self.numbers, progress and progress.step, step_known)
-        return Forward(states, self.quirks, progress and progress.video, self.settings, site)
+        step = progress and progress.step
+        site = functools.partial(_site, self.variants, self.numbers, step, step_known and step != FIRST_STEP)
+        latents = (
+            latents_of(inputs, FAMILIES[self.family].timestep, progress and progress.turn) if self.shares else None
+        )
+        context = Context(progress and progress.run, step, latents, by_sample=self.quirks.by_sample)
+        return Forward(states, self.quirks, context, self.settings, site)
 
     def _context_parallel(self, model: nn.Module) -> ContextParallel | None:
         return context_parallel_of(model, self.family, (variant for own in self.variants for variant in own.children()))
@@ -137,11 +157,14 @@ class Installation:
 
 
 def _stock_below(choice: Choice, video_tokens: int) -> int:
-    """Returns the length below which the strongest size rule gives plain SDPA, or 0 if it cannot for this video."""
-    if not choice.by_length:
-        return 0
-    (above, below), variant = choice.by_length[0]
-    return below if above is None and below is not None and video_tokens < below and is_plain_dense(variant) else 0
+    """Returns the length below which the strongest size rules give plain SDPA, or 0 if they cannot for this video."""
+    limit = 0
+    for size, variant in choice.by_size:
+        above, below = size.as_lengths()
+        if above is not None or below is None or not is_plain_dense(variant):
+            break
+        limit = max(limit, below)
+    return limit if video_tokens < limit else 0
 
 
 def _site(variants: list[LayerSchedule], numbers: list[int], step: Step | None, known: bool, position: int) -> Site:

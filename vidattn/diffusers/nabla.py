@@ -63,7 +63,8 @@ def on_own_attention(choices: Sequence[Choice], params: Mapping[str, Any], grid:
         return variant
 
     choices = tuple(choice.mapped(replaced) for choice in choices)
-    if others := {name_of(each) for choice in choices if not isinstance(each := choice.variant(grid.tokens), Nabla)}:
+    variants = (choice.variant(grid.tokens, grid.tokens) for choice in choices)
+    if others := {name_of(each) for each in variants if not isinstance(each, Nabla)}:
         warnings.warn(
             f"this model was trained with NABLA, and {', '.join(sorted(others))} runs in its place. For the model's "
             'own attention, call vidattn.apply(pipe, {"type": "nabla"}).',

@@ -75,7 +75,7 @@ class Runner(nn.Module):
             out = native(*args, **kwargs)
         if mode.calls or (self.quirks.skipped_by is not None and kwargs.get(self.quirks.skipped_by) is not None):
             return out
-        if replaced and is_plain_dense(state.choice.variant(_tokens_of(out).shape[1])):
+        if replaced and is_plain_dense(state.choice.variant(tokens := _tokens_of(out).shape[1], tokens)):
             return _noted(out)
         if self.stock is None:
             raise RuntimeError(

@@ -110,7 +110,8 @@ def context_parallel_attention(
     if parallel.video_last:
         grid = grid._replace(start=sum(_lengths(q, grid, parallel.group)) - grid.tokens)
     length = grid.start + grid.tokens
-    variant: Any = choice.variant(length if choice.is_settled_from(length) else sum(_lengths(q, grid, parallel.group)))
+    length = length if choice.is_settled_from(length) else sum(_lengths(q, grid, parallel.group))
+    variant: Any = choice.variant(length, length)
     if not parallel.text_apart:
         return parallel_attention(variant, q, k, v, grid=grid, **options)
     if key_mask is not None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from vidattn.config.errors import ConfigError, error_at, excerpt
 from vidattn.config.reader import Source, presets
-from vidattn.config.rules import Config, Rule, load
+from vidattn.config.rules import load
+from vidattn.config.types import Config, Rule
 from vidattn.config.writer import config_text
 from vidattn.diffusers.checkpoints import Location, folder_with, is_hub_name
 from vidattn.diffusers.weights import FORMAT, WEIGHTS, Part, own_weights

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from vidattn.core.video import Video
+from vidattn.core.runs import Run
 
 _KEYS = "_vidattn"  # The attribute that holds the keys of the transformers that follow a scheduler.
 _LOCK = threading.RLock()
@@ -33,7 +33,7 @@ class Schedule:
     in_order: bool = False  # It has stepped, or a forward under it has failed: the next one cannot skip a step.
     stepped: bool = False  # It has stepped since that forward.
     steps: int = 0  # How often it has stepped.
-    video: Video = field(default_factory=Video)
+    run: Run = field(default_factory=Run)
     forms: dict[Any, list[Tensor]] = field(default_factory=dict)  # Its timesteps on the host, for each convention.
 
 
@@ -101,6 +101,7 @@ def _after_step(scheduler: Any) -> None:
     _touch(schedule := schedule_of(scheduler))
     schedule.in_order = schedule.stepped = True
     schedule.steps += 1
+    schedule.run.end_step()
 
 
 class _Hooked:

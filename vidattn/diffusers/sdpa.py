@@ -89,17 +89,18 @@ class ReplaceSdpa(TorchFunctionMode):
         hidden_states = self.hidden_states
         if self.quirks.by_sample and hidden_states is not None:
             hidden_states = hidden_states[self.calls - 1 : self.calls]
-        return attend(self.state.choice.variant(q.shape[1]), q, k, v, hidden_states, **options).transpose(1, 2)
+        variant = self.state.choice.variant(q.shape[1], k.shape[1])
+        return attend(variant, q, k, v, hidden_states, **options).transpose(1, 2)
 
     def _block_causal(self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, scale: float | None) -> Tensor:
         """Attends from each block of frames to the keys up to its end, in place of the model's S x S mask."""
         block, parts = Grid(self.state.causal_frames, grid.height, grid.width), []
-        variant = self.state.choice.variant(block.tokens)
         for count in range(1, grid.frames // block.frames + 1):
             seen = Grid(count * block.frames, grid.height, grid.width)
             rows = slice(seen.tokens - block.tokens, seen.tokens)
             hidden_states = None if self.hidden_states is None else self.hidden_states[:, rows]
             tensors = q[:, rows], k[:, : seen.tokens], v[:, : seen.tokens], hidden_states
+            variant = self.state.choice.variant(block.tokens, seen.tokens)
             parts.append(attend(variant, *tensors, grid=block, key_grid=seen, key_mask=None, scale=scale))
         return torch.cat(parts, 1)
 

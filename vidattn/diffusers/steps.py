@@ -1,4 +1,4 @@
-"""Finds the denoising step and the video that a forward belongs to.
+"""Finds the denoising step and the run that a forward belongs to.
 
 Counting forwards cannot: guidance takes one or two. Nor can one scheduler's index: another may be driving. The step is
 that of a scheduler which agrees with the timestep that the model was given.
@@ -10,13 +10,13 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from vidattn.config.rules import Step
-from vidattn.core.video import Video
+from vidattn.core.runs import Run, Step
 from vidattn.diffusers import schedulers, timesteps
 from vidattn.diffusers.schedulers import Schedule, schedule_of
 from vidattn.diffusers.timesteps import Convention
@@ -33,17 +33,25 @@ class UnknownStep(Exception):
         self.remedy = f"Call vidattn.set_step(model, step, total) first, or {remedy}."
 
 
+class NoScheduler(UnknownStep):
+    """The pipeline has a loop of its own, with no scheduler."""
+
+
 class Progress(NamedTuple):
     """Where a forward stands. `schedule` is None if the step was set by hand."""
 
     step: Step
-    video: Video
+    run: Run | None  # None if the step is only assumed.
     schedule: Schedule | None = None
+    turn: object = None  # Only forwards that have the same one can be guidance branches of each other.
 
 
-class _SetStep(NamedTuple):
+@dataclass(eq=False)
+class _SetStep:
+    """One call of `set_step`."""
+
     step: Step
-    video: Video
+    video: object  # The same until a video begins at step 0, or the step goes back.
 
 
 class _Doubt(NamedTuple):
@@ -91,11 +99,12 @@ class StepTracker:
         if step is not None:
             earlier = own or self.last_set
             goes_on = earlier is not None and step.number > 0 and step.number >= earlier.step.number
-            self.local.set = self.last_set = _SetStep(step, earlier.video if earlier and goes_on else Video())
+            self.local.set = self.last_set = _SetStep(step, earlier.video if earlier and goes_on else object())
         elif own is None:
             self.last_set, self.local = None, threading.local()
         else:
-            self.local.set, self.last_set = None, None if self.last_set is own else self.last_set
+            self.last_set = None if self.last_set is own else self.last_set
+            vars(self.local).clear()
 
     def read(self, convention: Convention, inputs: dict[str, Any], outcome: Callable[[Progress], object]) -> Progress:
         """Returns the progress of a forward with these arguments, or raises `UnknownStep`.
@@ -105,9 +114,9 @@ class StepTracker:
         self.follow()
         candidates = schedulers.followed_by(self.key)
         if (fixed := getattr(self.local, "set", None) or self.last_set) is not None:
-            return Progress(fixed.step, self._video_at_set_step(fixed.video, candidates))
+            return Progress(fixed.step, self._run_at_set_step(fixed.video, candidates), turn=fixed)
         if not candidates and any(each() is not None for each in self.pipelines):
-            raise UnknownStep("its pipeline has no scheduler", "use a config with no steps rule, such as cluster")
+            raise NoScheduler("its pipeline has no scheduler", "use a config with no steps rule, such as cluster")
         if not candidates:
             raise UnknownStep("this transformer follows no pipeline")
         if (doubt := vars(self.local).pop("doubt", None)) is not None and doubt.is_confirmed():
@@ -125,19 +134,23 @@ class StepTracker:
             except UnknownStep as cause:
                 causes.append(str(cause))
                 continue
-            fitting = _fitting(candidates[number + 1 :], convention, value) if convention.known else []
+            fitting = list(_fitting(candidates[number + 1 :], convention, value)) if convention.known else []
             if rivals := [each.schedule for each in fitting if outcome(each) != outcome(progress)]:
                 self.local.doubt = _Doubt([(each, each.steps) for each in (progress.schedule, *rivals) if each])
-            return progress
+            # Requests with one seed start alike, so a forward that may be another run's must share with none.
+            unfinished = (each.schedule for each in fitting if each.schedule and each.schedule.steps < each.step.total)
+            return progress._replace(turn=object()) if any(unfinished) else progress
         raise UnknownStep(causes[0])
 
-    def _video_at_set_step(self, video: Video, candidates: list[Any]) -> Video:
-        """Returns a video that is this thread's own, and that also ends when a scheduler starts anew."""
+    def _run_at_set_step(self, video: object, candidates: list[Any]) -> Run:
+        """Returns a run that is this thread's own, and that also ends when a scheduler starts anew."""
         schedule = schedule_of(candidates[0]) if candidates else None
-        started = video, schedule if schedule and schedule.thread == threading.get_ident() else None
-        if getattr(self.local, "started", None) != started:
-            self.local.started, self.local.video = started, Video()
-        return self.local.video
+        schedule = schedule if schedule and schedule.thread == threading.get_ident() else None
+        if getattr(self.local, "started", None) != (video, schedule):
+            self.local.started, self.local.run = (video, schedule), Run()
+        if schedule is not None:  # Its steps then free what the branches have shared.
+            schedule.run = self.local.run
+        return self.local.run
 
     def __getstate__(self) -> dict[str, Any]:
         return {"key": self.key, "last_set": getattr(self.local, "set", None) or self.last_set}
@@ -164,7 +177,7 @@ def _advance(scheduler: Any, position: int) -> Progress:
     """Notes a forward at `position` of the scheduler's timesteps, and returns its progress."""
     schedule = schedule_of(scheduler)
     if schedule.position is not None and position < schedule.position:
-        schedule.video = Video()
+        schedule.run = Run()
     schedule.position, schedule.stepped = position, False
     return _progress(scheduler, position)
 
@@ -183,7 +196,7 @@ def _progress(scheduler: Any, position: int) -> Progress:
     if isinstance(sigmas, Tensor) and len(sigmas) == count and position < count - 1 and sigmas[-1] == 0:
         count -= 1  # It lists the end of its last step as a timestep too.
     order = getattr(scheduler, "order", 1)  # Heun calls the model twice in every step but the last.
-    return Progress(Step(position // order, -(-count // order)), schedule.video, schedule)
+    return Progress(Step(position // order, -(-count // order)), schedule.run, schedule)
 
 
 def _position(scheduler: Any, convention: Convention, read_value: Callable[[], float | None]) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.config.build import Sizes
-from vidattn.config.rules import Rule
+from vidattn.config.types import Rule
 from vidattn.diffusers.internals import onload_device
 from vidattn.schedule import LayerSchedule
 

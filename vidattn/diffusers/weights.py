@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.config.errors import excerpt, show
-from vidattn.config.rules import TRANSFORMERS
+from vidattn.config.types import TRANSFORMERS
 from vidattn.core.torch_internals import WRAPPED_MODULES
 from vidattn.diffusers.checkpoints import (
     Location,

@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from vidattn.core.params import AttentionParams, Output
 from vidattn.recording import passes
 
 _SIDE: ContextVar[str | None] = ContextVar("side", default=None)
+_SHARED: ContextVar[bool] = ContextVar("shared", default=False)
 
 
 class Inputs(NamedTuple):
@@ -50,14 +52,24 @@ def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams,
     kernel = backend_of(plan).forward(plan, q, k, v, params, into)
     if plan.target.recording:
         passes.note_planning()
-        plan.call(passes.note, plan.target.device, kernel, (*q.shape[:3], k.shape[1]), params.layout, _SIDE.get())
+        shape, labels = (*q.shape[:3], k.shape[1]), (_SIDE.get(), _SHARED.get())
+        plan.call(passes.note, plan.target.device, kernel, shape, params.layout, *labels)
 
 
 @contextlib.contextmanager
-def side_pass(purpose: str) -> Iterator[None]:
-    """Labels the kernels that are planned within the block, so that a recording tells them from the main pass."""
-    token = _SIDE.set(purpose)
+def _labelled(label: ContextVar[Any], value: object) -> Iterator[None]:
+    token = label.set(value)
     try:
         yield
     finally:
-        _SIDE.reset(token)
+        label.reset(token)
+
+
+def side_pass(purpose: str) -> AbstractContextManager[None]:
+    """Labels the kernels that are planned within the block, so that a recording tells them from the main pass."""
+    return _labelled(_SIDE, purpose)
+
+
+def sharing_pass(is_shared: bool) -> AbstractContextManager[None]:
+    """Tells a recording whether the kernels that are planned within the block run on another branch's choices."""
+    return _labelled(_SHARED, is_shared)

@@ -46,7 +46,7 @@ def attention_op(
     tensors = [position for position, kind in enumerate(schema.arguments.values()) if kind.startswith("Tensor")]
 
     def plan_forward(plan: Plan, *flat: Any) -> list[Tensor]:
-        return planned_result(plan, schema.unflatten(flat), empty, forward)
+        return _planned_result(plan, schema.unflatten(flat), empty, forward)
 
     def empty_grads(*flat: Any) -> InputGrads:
         q, (key_length, key_heads, value_size) = flat[0], flat[-1]
@@ -129,7 +129,7 @@ def stateful_op(
     schema = Schema(call_type)
 
     def run_flat(*flat: Any) -> tuple[Tensor, ...]:
-        return run(schema.unflatten(flat))
+        return tuple(run(schema.unflatten(flat)))
 
     def refuse(*_: Any) -> NoReturn:
         raise RuntimeError(f"vidattn::{name} is for inference and has no gradient")
@@ -139,7 +139,7 @@ def stateful_op(
     return lambda call: op(*schema.flatten(call))
 
 
-def planned_result(
+def _planned_result(
     plan: Plan, call: Call, empty: Callable[[Call], Result], forward: Callable[[Plan, Call, Result], None]
 ) -> list[Tensor]:
     """Plans a forward pass into new buffers, and returns the leaves of its result."""

@@ -44,8 +44,8 @@ def recorded(variant: nn.Module, name: str, run: Callable[[], Any], arguments: A
     on_gpu = isinstance(q, Tensor) and q.is_cuda
     if state.THREAD.entry is not None or (on_gpu and torch.cuda.is_current_stream_capturing()):
         return run()
-    if site is not None and isinstance(q, Tensor) and q.ndim == 4:
-        entry = state.new_entry(site.label(q.shape[1]))
+    if site is not None and all(isinstance(x, Tensor) and x.ndim == 4 for x in arguments[:2]):
+        entry = state.new_entry(site.label(q.shape[1], arguments.k.shape[1]))
     else:
         entry = state.new_entry(Label(name, None, variant.extra_repr()))
         entry.module = _MODULES.setdefault(variant, next(_NUMBERS))

@@ -25,6 +25,7 @@ class Call:
         step: the denoising step, counted from 0.
         error: |out - dense| / |dense| of the variant's whole call, over the video's rows.
         side: None for the main pass. Otherwise what the pass is for: `exact rows`, `context` or `recomputation`.
+        shared: whether the pass ran on the choices of another guidance branch, which may be in the same batch.
     """
 
     kernel: str
@@ -35,6 +36,7 @@ class Call:
     step: int | None = field(default=None, compare=False)
     error: float | None = field(default=None, compare=False)
     side: str | None = field(default=None, compare=False)
+    shared: bool = field(default=False, compare=False)
 
 
 class Label(NamedTuple):
@@ -50,7 +52,7 @@ class Site(NamedTuple):
 
     layer: int | None
     step: int | None
-    label: Callable[[int], Label]  # for a call with so many queries
+    label: Callable[[int, int], Label]  # for a call with so many queries and keys
 
 
 class Pass(NamedTuple):
@@ -61,6 +63,7 @@ class Pass(NamedTuple):
     kept: Tensor | float = 1
     pairs: Tensor | int = 1
     side: str | None = None
+    shared: bool = False
 
 
 def share_kept(passes: Sequence[Pass]) -> float:
@@ -104,6 +107,14 @@ class Entry:
         """Returns an item for each pass. The error is that of the result, so a pass beside the main one has none."""
         where, usual = (self.label.variant, self.layer, self.step), "recomputation" if self.recomputed else None
         return [
-            Call(x.kernel, x.queries, share_kept([x]), *where, None if x.side else self.error(), x.side or usual)
+            Call(
+                x.kernel,
+                x.queries,
+                share_kept([x]),
+                *where,
+                None if x.side else self.error(),
+                x.side or usual,
+                x.shared,
+            )
             for x in self.passes
         ]

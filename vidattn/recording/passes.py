@@ -53,21 +53,23 @@ def _add(device: torch.device, done: Pass) -> None:
     if (entry := state.THREAD.entry) is None:
         # With no variant around it, SDPA is a host's own back end, which runs a `dense` rule.
         site = state.THREAD.site if done.kernel == "sdpa" else None
-        entry = state.new_entry(Label() if site is None else site.label(done.queries))
+        entry = state.new_entry(Label() if site is None else site.label(done.queries, done.queries))
     entry.passes.append(done)
     entry.devices.add(device)
     if entry is not state.THREAD.entry:
         state.add(entry)
 
 
-def note(device: torch.device, kernel: str, shape: tuple[int, ...], layout: Layout, side: str | None) -> None:
+def note(
+    device: torch.device, kernel: str, shape: tuple[int, ...], layout: Layout, side: str | None, shared: bool
+) -> None:
     """Notes a forward pass. `shape` holds its batch size, queries, heads and keys."""
     if (entry := state.THREAD.entry) is not None and state.is_measuring():
         counts, elapsed = stopwatch.timed(device, lambda: _pairs(layout, shape))
         entry.overheads.append(elapsed)
     else:
         counts = _pairs(layout, shape)
-    _add(device, Pass(kernel, shape[1], *counts, side))
+    _add(device, Pass(kernel, shape[1], *counts, side, shared and side is None))
 
 
 def note_planning() -> None:

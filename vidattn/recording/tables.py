@@ -19,12 +19,20 @@ _NOTES = {
 
 def kernels(calls: Sequence[Call]) -> str:
     """Returns a row for each kernel and length."""
-    shares: dict[tuple[str, int], list[float]] = {}
+    groups: dict[tuple[str, int], list[Call]] = {}
     for call in calls:
         kernel = call.kernel if call.side is None else f"{call.kernel} ({call.side})"
-        shares.setdefault((kernel, call.queries), []).append(call.kept)
-    rows = [(kernel, f"{len(own):,}", f"{queries:,}", _shares(own)) for (kernel, queries), own in shares.items()]
+        groups.setdefault((kernel, call.queries), []).append(call)
+    rows = [
+        (kernel, _count([call.shared for call in own]), f"{queries:,}", _shares([call.kept for call in own]))
+        for (kernel, queries), own in groups.items()
+    ]
     return format_table([("Kernel", "Calls", "Queries", "Blocks kept"), *rows])
+
+
+def _count(shared: list[bool]) -> str:
+    """Counts calls, and those of them that ran on another guidance branch's choices."""
+    return f"{len(shared):,}" + (f" ({sum(shared):,} shared)" if any(shared) else "")
 
 
 def costs(entries: Sequence[Entry]) -> str:
@@ -47,7 +55,7 @@ def _rule_rows(label: Label, entries: list[Entry]) -> Iterator[tuple[str, ...]]:
             kinds.setdefault((side, each.kernel, each.queries), {}).setdefault(entry, []).append(each)
     rule, first_passes = label.rule or _NONE, [entry for entry in entries if not entry.recomputed]
     for position, ((side, kernel, queries), passes) in enumerate(kinds.items()):
-        counts = kernel, f"{len(passes):,}", f"{queries:,}"
+        counts = kernel, _count([own[0].shared for own in passes.values()]), f"{queries:,}"
         kept = _shares([share_kept(own) for own in passes.values()])
         if position == 0 and side is None:
             yield rule, label.variant or _NONE, *counts, kept, *_times(first_passes), *_error_cells(first_passes)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vidattn.config.rules import Step, load
+from vidattn.config.rules import load
+from vidattn.core.runs import Step
 from vidattn.diffusers.api import transformers_of
 from vidattn.diffusers.hooks import installation_of, standing_in
 from vidattn.diffusers.installation import Installation
@@ -81,7 +82,7 @@ class Calibrator:
         observers = [Observer(self.candidates) for _ in range(installation.numbered)]
         for variants, observer in zip(installation.variants, observers, strict=False):
             variants.dense_0 = observer
-        installation.keeps_state = True  # A candidate may.
+        installation.reuses = True  # A candidate may.
         return _Measurements(installation, observers)
 
     @contextlib.contextmanager

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from vidattn.config.build import build_at
 from vidattn.config.errors import Place, show
+from vidattn.config.rules import load
 from vidattn.config.writer import plain_variant
 from vidattn.core.selection import Selection
 
 DEFAULT_BUDGET = 0.01
 # Error falls faster than the kept share grows, so with coarser steps a mix loses to the uniform config between them.
 DEFAULTS: tuple[Mapping[str, Any], ...] = tuple(
-    {"type": "cluster", "sparsity": 1 - kept / 32, "block": 64, "precision": "auto"} for kept in (16, 12, 8, 6, 4, 3, 2)
+    {**load("auto").rules[0].attention, "sparsity": 1 - kept / 32} for kept in (16, 12, 8, 6, 4, 3, 2)
 )
 
 

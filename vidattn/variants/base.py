@@ -47,6 +47,7 @@ class Attention(nn.Module):
 
     _uses_grids = True  # If not, they are checked but change nothing, and `grid` need not fit the keys.
     _takes_hidden_states = _needs_hidden_states = False
+    _shares_choices = False  # with the other guidance branches of a step
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Makes `forward` recordable, and notes whether it names `hidden_states`.
@@ -101,6 +102,6 @@ class Attention(nn.Module):
         """Returns the variant's `type`. The registry imports this module, so `schedule` supplies its `name_of`."""
         return type(self).__name__
 
-    def _keeps_state(self) -> bool:
-        """Tells whether a call depends on earlier ones of the same video, which `core.video` names."""
+    def _reuses_orders(self) -> bool:
+        """Tells whether a call depends on earlier steps of its run."""
         return False

@@ -20,6 +20,7 @@ from vidattn.variants.cluster.eager_bound import make_levels as make_levels
 from vidattn.variants.cluster.eager_bound import measure_errors as measure_errors
 from vidattn.variants.cluster.eager_order import directions as directions
 from vidattn.variants.cluster.eager_order import moments as moments
+from vidattn.variants.cluster.eager_order import order_local_heads as order_local_heads
 from vidattn.variants.cluster.eager_order import project as project
 from vidattn.variants.cluster.eager_order import split as split
 from vidattn.variants.cluster.tree import LEAF, Leaves
@@ -71,9 +72,30 @@ def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> 
     plan.call(_keep_best, scores, count, keep)
 
 
+def pack_mask(plan: Plan, keep: Tensor, columns: int, bits: Tensor) -> None:
+    """Fills `bits`, as `Choices.keep`, from the first rows and `columns` of the mask."""
+    plan.call(_pack_mask, keep[:, :, : bits.shape[2], :columns], bits)
+
+
+def unpack_mask(plan: Plan, keep: Tensor, columns: int, bits: Tensor) -> None:
+    """Undoes `pack_mask`, into each part of the batch. All other pairs are kept."""
+    plan.call(Tensor.fill_, keep, True)
+    plan.call(_unpack_mask, keep.unflatten(0, (-1, len(bits)))[..., : bits.shape[2], :columns], bits)
+
+
 def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> None:
     """Applies `correction.corrected` to `out`, in place."""
     plan.call(lambda out, *rest: out.copy_(correction.corrected(out, *rest)), out, exact, rows, grid, query_mask)
+
+
+def _pack_mask(video: Tensor, bits: Tensor) -> None:
+    flags = F.pad(video, (0, -video.shape[3] % 8)).unflatten(3, (-1, 8)).byte()
+    torch.sum(flags << torch.arange(8, dtype=torch.uint8, device=bits.device), 4, dtype=torch.uint8, out=bits)
+
+
+def _unpack_mask(video: Tensor, bits: Tensor) -> None:
+    flags = bits[..., None] >> torch.arange(8, dtype=torch.uint8, device=bits.device) & 1
+    video.copy_(flags.flatten(3)[..., : video.shape[4]])
 
 
 def _mean_query(q: Tensor, mask: Tensor | None, drawn: Tensor, into: MeanQuery) -> None:

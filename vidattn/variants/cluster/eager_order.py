@@ -1,11 +1,14 @@
 """The PyTorch twins of the kernels that order tokens by content."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.core.order import cdiv
-from vidattn.variants.cluster import tree
+from vidattn.variants.cluster import locality, tree
+from vidattn.variants.cluster.locality import Locality
 from vidattn.variants.cluster.tree import Side, Trees
 
 
@@ -20,11 +23,12 @@ def moments(plan: Plan, queries: Side, keys: Side, covariances: Tensor) -> None:
 
 
 def directions(plan: Plan, covariances: Tensor, first: Tensor, maps: Tensor) -> None:
-    """Fills `maps` [2, B * Hk, D, features] by subspace iteration.
+    """Fills `maps` [3, B * Hk, D, features] by subspace iteration: that of the queries, of the keys, and its partner.
 
     It starts from `first` as the keys' map. Each turn makes one side's map orthonormal in that side's covariance, and
     takes its image as the other's. Distance between mapped keys is then the spread of their logits over the queries.
-    The maps are scaled so that they keep the length of their side's tokens, on average.
+    The maps are scaled so that they keep the length of their side's tokens, on average. A query mapped by the partner,
+    times a mapped key, is the part of their product that the features explain.
     """
     plan.call(_directions, covariances, first, maps)
 
@@ -45,6 +49,43 @@ def split(plan: Plan, queries: Trees, keys: Trees) -> None:
     ages = tree.ages_by_level(max(queries.features.shape[1], keys.features.shape[1]))
     plan.call(_split, queries, ages)
     plan.call(_split, keys, ages)
+
+
+def order_local_heads(
+    plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, trees: tuple[Trees, Trees]
+) -> None:
+    """Puts the order by position in place of that by content, for the key heads that pass `locality`'s test."""
+    passed = plan.compute((maps.shape[1],), torch.bool, _is_local, *sides, maps, tables, scale)
+    for own, path in zip(trees, tables[:2], strict=True):
+        order, grid = own.order.unflatten(0, (len(passed), -1)), own.runs.grid
+        plan.call(_replace_order, order[..., : grid.tokens], passed, path[: grid.tokens], grid.start)
+
+
+def _replace_order(order: Tensor, passed: Tensor, path: Tensor, start: int) -> None:
+    order.copy_((path + start).where(passed[:, None, None], order))
+
+
+def _is_local(queries: Side, keys: Side, maps: Tensor, tables: Locality, scale: float) -> Tensor:
+    batch, tokens, key_heads, size = keys.x.shape
+    group, boxes = queries.x.shape[2] // key_heads, torch.arange(locality.BOXES, device=maps.device)
+    heads = torch.arange(key_heads, device=maps.device)[:, None] * group + boxes * group // locality.BOXES
+    means = queries.means[:, heads, None]
+    q = queries.x[:, tables.boxes, heads[..., None]] - means  # [B, Hk, boxes, box, D]
+    k = keys.x[:, tables.keys.flatten(1)].movedim(3, 1) - keys.means[:, :, None, None]
+    key_map, partner = maps[1:].view(2, batch, key_heads, 1, size, -1)
+
+    def shares(products: Tensor) -> Tensor:
+        logits = (products + means @ k.mT) * scale
+        if keys.mask is not None:
+            logits = logits.where(keys.mask[:, None, tables.keys.flatten(1), None].mT, -1e30)
+        sums = logits.unflatten(4, (-1, locality.BOX)).logsumexp(5)
+        return (sums[..., :2] - sums[..., 2:].logsumexp(4, True) - math.log(locality.rest_weight(tokens))).sigmoid()
+
+    true, predicted = shares(q @ k.mT), shares(q @ partner @ (k @ key_map).mT)
+    margins = true[..., 0] - true[..., 1] - locality.MIN_RATIO * predicted[..., 0]
+    if queries.mask is not None:
+        margins = margins.where(queries.mask[:, None, tables.boxes], torch.nan)
+    return (margins.nanmean((2, 3)) > locality.MIN_SHARE).flatten()
 
 
 def _geometric_mean(squares: Tensor, counted: Tensor) -> Tensor:
@@ -89,8 +130,10 @@ def _directions(covariances: Tensor, first: Tensor, maps: Tensor) -> None:
         side = 1 - turn % 2
         image = covariances[side] @ basis
         gram = basis.mT @ image
-        maps[side] = basis * (gram.diagonal(0, 1, 2).sum(1) + 1e-8).rsqrt()[:, None, None]
-        basis = image @ _whitening(gram)
+        factor, whitening = (gram.diagonal(0, 1, 2).sum(1) + 1e-8).rsqrt()[:, None, None], _whitening(gram)
+        maps[side] = basis * factor
+        maps[2] = maps[2] / factor if turn == tree.MAP_TURNS else basis @ whitening
+        basis = image @ whitening
 
 
 def _project(side: Side, maps: Tensor, features: Tensor, members: Tensor) -> None:

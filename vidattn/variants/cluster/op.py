@@ -1,4 +1,4 @@
-"""The ops of `cluster`: one that orders the tokens in each call, and one that reuses an order."""
+"""The op of `cluster` that chooses everything in each call, and the steps that it shares with `sharing`."""
 
 from typing import NamedTuple
 
@@ -12,23 +12,24 @@ from vidattn.core.selection import Selection
 from vidattn.ops import band, blocks
 from vidattn.ops.attention import Inputs, empty_output, side_pass
 from vidattn.ops.blocks import Blocking, BlockResult, Orders
-from vidattn.ops.cache import run_planned
-from vidattn.ops.library import attention_op, planned_result, stateful_op
-from vidattn.variants.cluster import pooling
+from vidattn.ops.library import attention_op
+from vidattn.variants.cluster import eager, pooling
+from vidattn.variants.cluster.choices import ALONE, Lead
+from vidattn.variants.cluster.correction import MAX_FUSED_HEAD_SIZE
 from vidattn.variants.cluster.order import content_orders, empty_orders, passes_of, sample, split_orders
 from vidattn.variants.cluster.pooling import Weighting
-from vidattn.variants.cluster.reuse import OrderCache
 from vidattn.variants.cluster.selection import Budget, select
 
 
 class ClusterCall(NamedTuple):
     inputs: Inputs
-    blocking: Blocking  # with the video as runs of tokens
+    blocking: Blocking  # Its chunks only give the size of a block.
     selection: Selection
     exact_rows: int  # the queries that also attend densely, for the correction
     corrects: bool  # The op applies the correction itself, which has no gradient. Otherwise its caller does.
     masks_queries: bool  # The key mask also hides queries from the selection and from the correction's fit.
     max_error: float | None
+    across_heads: bool
 
     @property
     def query_mask(self) -> Tensor | None:
@@ -36,12 +37,7 @@ class ClusterCall(NamedTuple):
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.selection, self.blocking, self.max_error)
-
-
-class ReusingCall(NamedTuple):
-    call: ClusterCall
-    handle: Tensor  # of an OrderCache
+        return Budget(self.selection, self.blocking, self.max_error, self.across_heads)
 
 
 class _Attended(NamedTuple):
@@ -57,7 +53,7 @@ class _Result(NamedTuple):
     orders: Tensor
 
 
-def _empty_attended(call: ClusterCall) -> _Attended:
+def empty_attended(call: ClusterCall) -> _Attended:
     q, _, v, _ = call.inputs
     exact = empty_output(q, v, call.exact_rows)
     rows = q.new_empty(0 if call.corrects else call.exact_rows, dtype=torch.int64)
@@ -65,11 +61,11 @@ def _empty_attended(call: ClusterCall) -> _Attended:
     return _Attended(exact, rows, result, keep, pooling.empty_weighting(call.inputs, call.blocking))
 
 
-def _empty_orders(call: ClusterCall) -> Tensor:
+def empty_call_orders(call: ClusterCall) -> Tensor:
     return empty_orders(call.inputs.q, call.inputs.k, call.blocking.queries, call.blocking.keys)
 
 
-def _orders(call: ClusterCall, flat: Tensor) -> Orders:
+def orders_of(call: ClusterCall, flat: Tensor) -> Orders:
     return split_orders(flat, call.inputs.q, call.blocking.queries, call.blocking.keys)
 
 
@@ -84,11 +80,13 @@ def _exact_call(plan: Plan, call: ClusterCall, rows: Tensor) -> band.BandCall:
     return band.BandCall(call.inputs._replace(q=queries), call.blocking.softmax)
 
 
-def _attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended) -> None:
+def attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended, lead: Lead = ALONE) -> None:
+    """Adds the steps that follow the ordering."""
     q, blocking, layout = call.inputs.q, call.blocking, _layout(call, orders, into)
     probed = call.max_error is not None
-    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, into.blocks, into.weighting, probed)
-    select(plan, call.budget, q, call.query_mask, pooled, layout)
+    results = into.blocks, into.weighting
+    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, *results, probed, lead)
+    select(plan, call.budget, q, call.query_mask, pooled, layout, lead)
     blocks.forward(plan, q, pooled.permuted, blocking, layout, into.blocks)
     if call.exact_rows:
         rows = sample(plan, call.exact_rows, blocking.queries.grid.tokens, blocking.queries.grid.start)
@@ -96,20 +94,27 @@ def _attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended) -> N
             band.forward(plan, _exact_call(plan, call, rows), into.exact)
         if call.corrects:
             out, grid = into.blocks.output.out, blocking.queries.grid
-            passes_of(plan).correct(plan, out, into.exact.out, rows, grid, call.query_mask)
+            passes = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager
+            passes.correct(plan, out, into.exact.out, rows, grid, call.query_mask)
         else:
             plan.call(Tensor.copy_, into.rows, rows)
 
 
+def plan_orders(plan: Plan, call: ClusterCall, into: Tensor | None = None) -> Tensor:
+    """Adds the ordering, and returns the flat orders."""
+    flat, blocking = plan.empty_like(empty_call_orders(call)) if into is None else into, call.blocking
+    content_orders(plan, call.inputs, blocking.queries, blocking.keys, flat, blocking.softmax.scale)
+    return flat
+
+
 def _forward(plan: Plan, call: ClusterCall, into: _Result) -> None:
-    content_orders(plan, call.inputs, call.blocking.queries, call.blocking.keys, into.orders)
-    _attend(plan, call, _orders(call, into.orders), into.attended)
+    attend(plan, call, orders_of(call, plan_orders(plan, call, into.orders)), into.attended)
 
 
 def _backward(plan: Plan, call: ClusterCall, result: _Result, grads: tuple[Tensor, ...], into: InputGrads) -> None:
     if call.corrects:
         raise RuntimeError("cluster's correction was traced for inference, and has no gradient: trace it with one")
-    orders, attended, (out_grad, exact_grad) = _orders(call, result.orders), result.attended, grads
+    orders, attended, (out_grad, exact_grad) = orders_of(call, result.orders), result.attended, grads
     q, layout = call.inputs.q, _layout(call, orders, attended)
     arguments = plan, q, call.blocking, orders.keys, layout, attended.blocks, OutputGrads(out_grad), into
     if call.blocking.fill:
@@ -123,39 +128,14 @@ def _backward(plan: Plan, call: ClusterCall, result: _Result, grads: tuple[Tenso
         plan.call(Tensor.index_add_, into.q, 1, attended.rows, q_grad)
 
 
-def _plan_orders(plan: Plan, call: ClusterCall) -> list[Tensor]:
-    orders = plan.empty_like(_empty_orders(call))
-    content_orders(plan, call.inputs, call.blocking.queries, call.blocking.keys, orders)
-    return [orders]
-
-
-def _plan_attention(plan: Plan, call: ClusterCall, flat: Tensor) -> list[Tensor]:
-    orders = _orders(call, flat)
-    return planned_result(plan, call, _empty_attended, lambda plan, call, into: _attend(plan, call, orders, into))
-
-
-def _run_reusing(reusing: ReusingCall) -> tuple[Tensor, ...]:
-    call, (q, k, _, _) = reusing.call, reusing.call.inputs
-    # A CUDA graph would replay one choice for ever, so it always orders afresh.
-    if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        orders = run_planned(_plan_orders, call)
-    else:
-        key = q.shape, k.shape, q.device, call.blocking.queries, call.blocking.keys
-        orders = OrderCache.of(reusing.handle).get(key, lambda: run_planned(_plan_orders, call))
-    return run_planned(_plan_attention, call, *orders)
-
-
-# The leaves that both return start with the exact rows' output and LSE, their numbers, and the sparse output.
+# Its leaves start with the exact rows' output and LSE, their numbers, and the sparse output.
 cluster_op = attention_op(
     "cluster",
     ClusterCall,
     _Result,
-    lambda call: _Result(_empty_attended(call), _empty_orders(call)),
+    lambda call: _Result(empty_attended(call), empty_call_orders(call)),
     _forward,
     _backward,
     differentiable=("attended_blocks_output_out", "attended_exact_out"),
     reads_kv=lambda call: call.exact_rows > 0,
-)
-reusing_op = stateful_op(
-    "cluster_reusing", ReusingCall, _Attended, lambda reusing: _empty_attended(reusing.call), _run_reusing
 )

@@ -11,7 +11,7 @@ from vidattn.core.grid import Grid
 from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Orders
-from vidattn.variants.cluster import eager, tree
+from vidattn.variants.cluster import eager, locality, tree
 
 
 def passes_of(plan: Plan) -> ModuleType:
@@ -52,8 +52,15 @@ def split_orders(orders: Tensor, q: Tensor, queries: SerpentineOrder, keys: Serp
     return Orders(orders[:end].view(batch, heads, -1), orders[end:].view(batch, -1, keys.slots))
 
 
-def content_orders(plan: Plan, inputs: Inputs, queries: SerpentineOrder, keys: SerpentineOrder, into: Tensor) -> None:
-    """Fills the flat orders. The context follows the video, unmoved."""
+def content_orders(
+    plan: Plan,
+    inputs: Inputs,
+    queries: SerpentineOrder,
+    keys: SerpentineOrder,
+    into: Tensor,
+    scale: float | None = None,
+) -> None:
+    """Fills the flat orders. The context follows the video, unmoved. Local heads are found if given `scale`."""
     (q, k, _, key_mask), passes = inputs, passes_of(plan)
     batch, _, key_heads, size = k.shape
     mask = None if key_mask is None else key_mask.narrow(1, keys.grid.start, keys.grid.tokens)
@@ -72,16 +79,20 @@ def content_orders(plan: Plan, inputs: Inputs, queries: SerpentineOrder, keys: S
         return tree.Trees(features, members, rows, runs)
 
     # In self-attention, a masked token's query is padding too, and must not sway the order of the others.
-    same_tokens = (queries.grid, queries.length) == (keys.grid, keys.length)
+    same_tokens = len({(runs.grid.start, runs.grid.tokens, runs.length) for runs in (queries, keys)}) == 1
     sides = side(q, queries.grid, mask if same_tokens else None), side(k, keys.grid, mask)
     covariances = plan.empty((2, batch * key_heads, size, size), torch.float32)
     passes.moments(plan, *sides, covariances)
     with plan.once():
         first = plan.compute((size, tree.FEATURES), torch.float32, _first_maps, size, plan.target.device)
-    maps = plan.empty((2, batch * key_heads, size, tree.FEATURES), torch.float32)
+    maps = plan.empty((3, batch * key_heads, size, tree.FEATURES), torch.float32)
     passes.directions(plan, covariances, first, maps)
 
     orders = split_orders(into, q, queries, keys)
     both_trees = trees(orders.queries, queries), trees(orders.keys, keys)
     passes.project(plan, sides, maps, both_trees)
     passes.split(plan, *both_trees)
+    if scale is not None and locality.can_test(queries.grid, keys.grid):
+        far = sample(plan, locality.BOXES * locality.FAR_TILES * locality.BOX, keys.grid.tokens)
+        tables = locality.locality_of(plan, queries.grid, keys.grid, far)
+        passes.order_local_heads(plan, sides, maps, tables, scale, both_trees)

@@ -15,6 +15,7 @@ from vidattn.ops import blocks
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking, BlockResult, Orders, Permuted
 from vidattn.variants.cluster.centroids import QUERY_SAMPLE, Centroids, Keys, MeanQuery
+from vidattn.variants.cluster.choices import Lead, by_part, first_part, repeat_first_part
 from vidattn.variants.cluster.order import passes_of, sample
 from vidattn.variants.cluster.tree import LEAF, Leaves
 
@@ -27,7 +28,7 @@ class Weighting(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    queries: Leaves
+    queries: Leaves | None  # of the part of the batch that chooses a mask, if one does
     keys: Keys
     centroids: Centroids
     permuted: Permuted
@@ -54,10 +55,15 @@ def pool(
     into: BlockResult,
     weighting: Weighting,
     probed: bool,
+    lead: Lead,
 ) -> Pooled:
     """Fills `weighting`, and all of `into` but its output. A `probed` call permutes k and v even in 8 bits."""
     (q, k, v, key_mask), passes, slots = inputs, passes_of(plan), blocking.keys.slots
     passes.average_queries(plan, q, query_mask, _drawn(plan, blocking), weighting.query)
+    if lead.given.mean_query is not None:
+        plan.call(Tensor.copy_, by_part(weighting.query.mean, lead.parts), lead.given.mean_query)
+    else:
+        repeat_first_part(plan, weighting.query.mean, lead.parts)
     if blocking.fill and not blocking.eight_bit:
         rows = [x[:, :, slots:] for x in (into.k, into.v)]
     else:
@@ -69,17 +75,25 @@ def pool(
         keys = keys._replace(k_rows=k_rows, v_rows=v_rows)
     passes.make_centroids(plan, keys, key_mask, weighting.query, blocking.softmax.scale, centroids)
 
-    sizes = blocking.queries.block, LEAF
-    occupancy = map_leaves(plan.empty_like, Occupancy.empty(q, blocking.queries.slots, *sizes))
-    leaves = Leaves(blocks.empty_means(plan, q, occupancy.sizes.shape[2], q.dtype), occupancy.sizes)
-    jobs = [Permutation(q, orders.queries, query_mask, *sizes, means=leaves.means, occupancy=occupancy)]
+    leaves, jobs = None, []
+    if lead.given.keep is None:
+        q, order, sizes = (
+            first_part(q, lead.parts),
+            first_part(orders.queries, lead.parts),
+            (blocking.queries.block, LEAF),
+        )
+        mask = None if query_mask is None else first_part(query_mask, lead.parts)
+        occupancy = map_leaves(plan.empty_like, Occupancy.empty(q, blocking.queries.slots, *sizes))
+        leaves = Leaves(blocks.empty_means(plan, q, occupancy.sizes.shape[2], q.dtype), occupancy.sizes)
+        jobs = [Permutation(q, order, mask, *sizes, means=leaves.means, occupancy=occupancy)]
     permuted = Permuted(into.k.transpose(1, 2), into.v.transpose(1, 2), None, None)
     if blocking.eight_bit:
         key_job, value_job, eight_bit = blocks.eight_bit_statistics(plan, inputs, blocking, orders.keys)
         if blocking.fill:
             eight_bit = eight_bit._replace(key_centroids=centroids.k, value_centroids=centroids.v)
         jobs, permuted = [key_job, value_job, *jobs], Permuted(k, v, eight_bit, None)
-    backend_of(plan).permute_and_pool(plan, *jobs)
+    if jobs:
+        backend_of(plan).permute_and_pool(plan, *jobs)
     return Pooled(leaves, keys, centroids, permuted)
 
 

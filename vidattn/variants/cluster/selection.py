@@ -1,7 +1,7 @@
 """Chooses the pairs of blocks that a `cluster` call computes exactly."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from vidattn.backends.plan import Plan
 from vidattn.core import settings
 from vidattn.core.layouts import Blocks
 from vidattn.core.order import cdiv
+from vidattn.core.records import map_leaves
 from vidattn.core.selection import Quota, Selection
 from vidattn.ops.blocks import Blocking
 from vidattn.variants.cluster.bound import needed_pairs
 from vidattn.variants.cluster.centroids import SCORE_CHUNK
+from vidattn.variants.cluster.choices import Lead, first_part, repeat_first_part
 from vidattn.variants.cluster.order import passes_of
 from vidattn.variants.cluster.pooling import Pooled
 from vidattn.variants.cluster.probes import Target, Trial
@@ -28,6 +30,7 @@ class Budget(NamedTuple):
     selection: Selection
     blocking: Blocking
     max_error: float | None
+    across_heads: bool = False  # A sample's heads share one budget.
 
     @property
     def video(self) -> tuple[int, int]:
@@ -39,7 +42,7 @@ class Budget(NamedTuple):
         return self.selection.quota(*self.video)
 
     @property
-    def is_shared(self) -> bool:
+    def is_by_error(self) -> bool:
         """Tells whether a head's query blocks share one budget. Otherwise each has its own, and goes by mass."""
         return self.max_error is not None or (self.blocking.fill and self.selection.cdf_threshold is None)
 
@@ -55,34 +58,51 @@ class Budget(NamedTuple):
 
     @property
     def max_pairs(self) -> int:
-        """Returns a bound on the pairs that a head keeps, with those of the context."""
+        """Returns a bound on the mean of the pairs that a head keeps, with those of the context."""
         blocks = self.blocking.queries.blocks, self.blocking.keys.blocks
         if self.max_error is not None:
             return math.prod(blocks)
-        return self.shared_pairs if self.is_shared else self.quota.max_pairs(*blocks)
+        return self.shared_pairs if self.is_by_error else self.quota.max_pairs(*blocks)
 
 
-def select(plan: Plan, budget: Budget, q: Tensor, query_mask: Tensor | None, pooled: Pooled, layout: Blocks) -> None:
-    """Fills `layout.keep`."""
+def select(
+    plan: Plan, budget: Budget, q: Tensor, query_mask: Tensor | None, pooled: Pooled, layout: Blocks, lead: Lead
+) -> None:
+    """Fills `layout.keep`, with the mask that is given or else with that of the batch's first part."""
+    if lead.given.keep is not None:
+        passes_of(plan).unpack_mask(plan, layout.keep, budget.video[1], lead.given.keep)
+        return
+
+    def leading(record: Any) -> Any:
+        return map_leaves(lambda x: first_part(x, lead.parts), record)
+
+    own = layout._replace(keep=leading(layout.keep), occupancy=leading(layout.occupancy))
+    _choose(plan, budget, q, query_mask, pooled._replace(centroids=leading(pooled.centroids)), own)
+    repeat_first_part(plan, layout.keep, lead.parts)
+
+
+def _choose(plan: Plan, budget: Budget, q: Tensor, query_mask: Tensor | None, pooled: Pooled, layout: Blocks) -> None:
     queries, keys = pooled.queries, pooled.centroids
+    assert queries is not None
     passes, quota, keep, scale = passes_of(plan), budget.quota, layout.keep, budget.blocking.softmax.scale
     batch, heads, query_blocks, key_blocks = keep.shape
     if not quota.rows:
         plan.call(Tensor.fill_, keep, True)
-    elif budget.is_shared:
-        pairs = query_blocks * key_blocks
-        scores = plan.empty((batch, heads, cdiv(pairs, SCORE_CHUNK) * SCORE_CHUNK), torch.int16)
-        scores = scores[:, :, :pairs].unflatten(2, keep.shape[2:])
+    elif budget.is_by_error:
+        contests = 1 if budget.across_heads else heads
+        pairs = heads // contests * query_blocks * key_blocks
+        padded = plan.empty((batch, contests, cdiv(pairs, SCORE_CHUNK) * SCORE_CHUNK), torch.int16)
+        scores = padded[:, :, :pairs].view(keep.shape)
         if not budget.blocking.fill:  # Dropping a block errs by its mass alone.
             plan.call(Tensor.fill_, keys.risk, 1)
         passes.scores(plan, queries, keys, budget.video, scale, scores)
-        count: int | Tensor = budget.shared_pairs
+        count: int | Tensor = heads // contests * budget.shared_pairs
         if budget.max_error is not None:
             assert pooled.keys.k_rows is not None and pooled.keys.v_rows is not None
             trial = Trial(q, pooled.keys.k_rows, pooled.keys.v_rows, keys, scores, layout)
             target = Target(budget.max_error, budget.shared_pairs, budget.context_pairs)
             count = needed_pairs(plan, trial, query_mask, queries, budget.blocking, target)
-        passes.keep_best(plan, scores, count, keep)
+        passes.keep_best(plan, padded[:, :, None, :pairs], count, keep.view(batch, contests, 1, pairs))
     else:
         parts = queries.sizes.shape[2] // query_blocks
         for rows in settings.slabs(quota.rows, batch * heads * quota.columns, _MASSES):

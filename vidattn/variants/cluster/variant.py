@@ -1,21 +1,26 @@
 """The module, with its keys."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from vidattn.core.checks import check_inference
-from vidattn.core.grid import Grid, Grids, or_whole, same_grid
+from vidattn.core.context import CURRENT, Numbers
+from vidattn.core.grid import Grids, or_whole, same_grid
+from vidattn.core.handles import Handle
 from vidattn.core.order import SerpentineOrder
 from vidattn.core.precision import Precision, as_precision, check_precision
 from vidattn.core.selection import UNSET, Fill, Selection, has_fill, optional_share
 from vidattn.core.softmax import Softmax, with_positive_scale
+from vidattn.core.torch_internals import in_transform
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking
 from vidattn.variants.base import Attention
 from vidattn.variants.cluster.centroids import KEY_BLOCK
-from vidattn.variants.cluster.correction import EXACT_ROWS, MAX_FUSED_HEAD_SIZE, corrected
-from vidattn.variants.cluster.op import ClusterCall, ReusingCall, cluster_op, reusing_op
-from vidattn.variants.cluster.reuse import OrderCache
+from vidattn.variants.cluster.correction import EXACT_ROWS, corrected
+from vidattn.variants.cluster.op import ClusterCall, cluster_op
+from vidattn.variants.cluster.sharing import SharingCall, sharing_op
 from vidattn.variants.cluster.tree import LEAF
 from vidattn.variants.registry import register
 
@@ -25,10 +30,6 @@ def _may_need_gradient(*tensors: Tensor) -> bool:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return torch.is_grad_enabled()
     return any(x.requires_grad or torch.func.debug_unwrap(x) is not x for x in tensors)
-
-
-def _runs(grid: Grid, length: int, block: int) -> SerpentineOrder:
-    return SerpentineOrder(Grid(1, 1, grid.tokens, grid.start), length, (1, 1, block))
 
 
 @register("cluster")
@@ -46,7 +47,11 @@ class Cluster(Attention):
         reuse: the calls that share one ordering, for inference. A pipeline orders afresh for each video.
         max_error: each head keeps as few keys as hold its relative error at this, as estimated on probe queries in
             each call. With `sparsity`, the larger count is kept.
+        budget: with `head`, each head keeps the share of keys that `sparsity` leaves. With `call`, that is the mean
+            over a sample's heads, and a head that would err more keeps more.
     """
+
+    _shares_choices = True
 
     def __init__(
         self,
@@ -58,13 +63,20 @@ class Cluster(Attention):
         precision: Precision = None,
         reuse: int = 1,
         max_error: float | None = None,
+        budget: Literal["head", "call"] = "head",
     ) -> None:
         super().__init__()
         if block not in (64, 128, 256):
             raise ValueError(f"block must be 64, 128 or 256 tokens, got {block!r}")
         if reuse < 1:
             raise ValueError(f"reuse must be at least 1 call, got {reuse}")
-        self.order_cache = OrderCache(reuse) if reuse > 1 else None
+        if budget not in ("head", "call"):
+            raise ValueError(f"budget must be 'head' or 'call', got {budget!r}")
+        if budget == "call" and (fill is None or max_error is not None or cdf_threshold is not None):
+            raise ValueError(
+                "budget: call shares out a sparsity, so it needs centroids, and no max_error or cdf_threshold"
+            )
+        self.reuse, self.budget, self.handle = reuse, budget, Handle()
         self.max_error = optional_share("max_error", max_error, 0.1)
         if max_error is not None and cdf_threshold is not None:
             raise ValueError("max_error and cdf_threshold cannot both be given: each sets the keys to keep")
@@ -76,27 +88,29 @@ class Cluster(Attention):
     def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
         (q, scale), (_, k, v, key_mask) = with_positive_scale(inputs.q, scale), inputs
         grid, key_grid = or_whole(grids[0], q.shape[1]), or_whole(grids[1], k.shape[1])
-        queries, keys = _runs(grid, q.shape[1], self.block), _runs(key_grid, k.shape[1], KEY_BLOCK)
+        queries = SerpentineOrder(grid, q.shape[1], (1, 1, self.block))
+        keys = SerpentineOrder(key_grid, k.shape[1], (1, 1, KEY_BLOCK))
         blocking = Blocking(queries, keys, Softmax(scale), LEAF, self.fill).in_precision(self.precision, inputs)
         # In self-attention, a masked token's query is padding too.
         padded = key_mask is not None and q.shape[1] == k.shape[1] and same_grid(grid, key_grid)
-        fused = self.correction and v.shape[3] <= MAX_FUSED_HEAD_SIZE and not _may_need_gradient(q, k, v)
-        exact_rows = EXACT_ROWS if self.correction else 0
-        options = self.selection, exact_rows, bool(fused), padded, self.max_error
+        is_inference = self.reuse > 1 or not _may_need_gradient(q, k, v)
+        exact_rows, fused = EXACT_ROWS if self.correction else 0, self.correction and is_inference
+        options = self.selection, exact_rows, bool(fused), padded, self.max_error, self.budget == "call"
         call = ClusterCall(Inputs(q, k, v, key_mask), blocking, *options)
-        cache = self.order_cache
-        exact, _, rows, out = (cluster_op(call) if cache is None else reusing_op(ReusingCall(call, cache.handle)))[:4]
+        if self.reuse > 1 or (is_inference and (CURRENT.has_branches or CURRENT.numbers) and not in_transform()):
+            return sharing_op(SharingCall(call, self.handle.tensor, self.reuse, CURRENT.numbers or Numbers()))[0]
+        exact, _, rows, out = cluster_op(call)[:4]
         return out if fused or not self.correction else corrected(out, exact, rows, grid, key_mask if padded else None)
 
     def _check_inference(self, inputs: Inputs) -> None:
         check_precision(self.precision, *inputs[:3])
-        if self.order_cache is not None:  # Checkpointing would recompute the call with another order.
+        if self.reuse > 1:  # Checkpointing would recompute the call with another order.
             check_inference("reuse", *inputs[:3])
 
-    def _keeps_state(self) -> bool:
-        return self.order_cache is not None
+    def _reuses_orders(self) -> bool:
+        return self.reuse > 1
 
     def extra_repr(self) -> str:
         options = f"fill={self.fill}, correction={self.correction}, precision={self.precision}"
         bound = "" if self.max_error is None else f", max_error={self.max_error}"
-        return f"{self.selection}, block={self.block}, {options}{bound}"
+        return f"{self.selection}, budget={self.budget}, block={self.block}, {options}{bound}"

@@ -18,11 +18,11 @@ from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, rows_of
 from vidattn.backends.triton.sm90.eight_bit_step import (
     add_values,
+    init_softmax_state,
     key_bias,
     load_queries,
     load_tiles,
     make_stream,
-    init_softmax_state,
     start_scores,
     store_results,
     take_scores,

@@ -17,11 +17,11 @@ from vidattn.backends.triton.sm90.eight_bit import kernel_arguments
 from vidattn.backends.triton.sm90.eight_bit_step import (
     Stream,
     add_values,
+    init_softmax_state,
     key_bias,
     load_queries,
     load_tiles,
     make_stream,
-    init_softmax_state,
     start_scores,
     store_results,
     take_scores,

@@ -1,11 +1,13 @@
 """The kernels of `cluster`. Their twins in `..eager` say what each does."""
 
+from vidattn.variants.cluster.kernels.bits import pack_mask, unpack_mask
 from vidattn.variants.cluster.kernels.budget import keep_best
 from vidattn.variants.cluster.kernels.centroids import key_grads, make_centroids
 from vidattn.variants.cluster.kernels.correction import correct
 from vidattn.variants.cluster.kernels.errors import measure_errors
 from vidattn.variants.cluster.kernels.features import directions, project
 from vidattn.variants.cluster.kernels.levels import interpolate_counts, make_levels
+from vidattn.variants.cluster.kernels.locality import order_local_heads
 from vidattn.variants.cluster.kernels.masses import masses, scores
 from vidattn.variants.cluster.kernels.mean_query import average_queries
 from vidattn.variants.cluster.kernels.moments import moments
@@ -25,7 +27,10 @@ __all__ = [
     "masses",
     "measure_errors",
     "moments",
+    "order_local_heads",
+    "pack_mask",
     "project",
     "scores",
     "split",
+    "unpack_mask",
 ]

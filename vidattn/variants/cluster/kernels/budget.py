@@ -115,6 +115,11 @@ def _keep_best_kernel(budget: _Budget, keep: tl.tensor) -> None:
         room -= ties
 
 
+def head_stride(scores: Tensor) -> Stride:
+    """Returns the distance from one head's scores to the next one's, which with one head is the next sample's."""
+    return Stride(scores.stride(1 if scores.shape[1] > 1 else 0))
+
+
 def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
     heads, size = keep.shape[:2].numel(), keep.shape[2:].numel()
     chunks = cdiv(size, SCORE_CHUNK)
@@ -122,7 +127,7 @@ def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> 
     parts = cdiv(chunks, part_chunks)
     tables = (plan.empty((heads, parts, bins.value), torch.int32) for bins in (_EXPONENTS, _MANTISSAS))
     counts = (0, count) if isinstance(count, Tensor) else (count, None)
-    budget = _Budget(scores, Stride(scores.stride(1)), size, parts, part_chunks, *counts, *tables)
+    budget = _Budget(scores, head_stride(scores), size, parts, part_chunks, *counts, *tables)
     launch(plan, _count_exponents_kernel, heads * parts, budget, num_warps=8)
     launch(plan, _count_mantissas_kernel, heads * parts, budget, num_warps=8)
     launch(plan, _keep_best_kernel, heads * parts, budget, keep, num_warps=8)

@@ -1,4 +1,4 @@
-"""The correction for inference, in three launches: fit the regression, scale it by its trust, and apply it."""
+"""The correction for inference, in four launches: sum the products, solve, test the fit, and apply it."""
 
 from typing import Any, NamedTuple
 
@@ -14,11 +14,13 @@ from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.tiles import padded_head_dim
 from vidattn.core.grid import Grid
 from vidattn.core.order import cdiv
-from vidattn.variants.cluster import correction
+from vidattn.variants.cluster import correction, tree
+from vidattn.variants.cluster.kernels.features import whitening
 
 _ROWS, _RIDGE, _NOISE = map(tl.constexpr, (correction.EXACT_ROWS, correction.RIDGE, correction.NOISE))
 _MIN_REST, _MIN_SIZE = tl.constexpr(correction.MIN_REST), tl.constexpr(correction.MIN_SIZE)
-_FIT_ROWS, _APPLY_ROWS = tl.constexpr(16), tl.constexpr(128)
+_SUM_ROWS, _TRUST_ROWS, _APPLY_ROWS = map(tl.constexpr, (64, 32, 128))
+_TRUST_PARTS, _PIVOT = tl.constexpr(correction.EXACT_ROWS // _TRUST_ROWS.value), tl.constexpr(tree.FEATURES)
 
 
 class _Probes(NamedTuple):
@@ -32,141 +34,165 @@ class _Probes(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """Each head's regression, in fp32."""
+    """Each head's regression. All but `weights` are fp32."""
 
-    solution: Any  # [B * H, BLOCK_D, 2 * BLOCK_D]: the weights, and then the inverse of the Gram matrix
+    system: (
+        Any  # [B * H, 2, BLOCK_D, BLOCK_D]: the Gram matrix and the right side, and then its inverse and the weights
+    )
     means: Any  # [B * H, 2, BLOCK_D]: of the sparse output, and of its error
     counts: Any  # [B * H]: the usable rows
+    weights: Any  # [B * H, BLOCK_D, BLOCK_D], in the output's dtype
+    offsets: Any  # [B * H, BLOCK_D]
+    trials: Any  # [B * H, _TRUST_PARTS, 2]: how the predictions for rows left out agree with the errors, and their size
 
 
 @triton.jit
 def _load_probes(
-    out: Rows, exact: Rows, probes: _Probes, unit: tl.tensor, first: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
+    out: Rows, exact: Rows, probes: _Probes, unit: tl.tensor, places: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
 ) -> tuple[Any, ...]:
-    """Returns which of some rows are usable, their sparse output, and these columns of it and of the exact one."""
+    """Returns which of some rows are usable, their sparse output, and these columns of it and of its error."""
     batch, head, dims = unit // probes.heads, unit % probes.heads, tl.arange(0, cfg.BLOCK_D)
-    places = first + tl.arange(0, _FIT_ROWS)
     tokens, usable = tl.load(probes.rows + places), places < _ROWS
     if probes.mask is not None:
         usable = tl.load(probes.mask + batch * probes.mask_batch + tokens * probes.mask_token) != 0
     found = load_rows(out, batch, head, tokens, usable, dims, cfg.HEAD_DIM).to(tl.float32)
     wanted = load_rows(exact, batch, head, places, usable, dims, cfg.HEAD_DIM).to(tl.float32)
     own_found = load_rows(out, batch, head, tokens, usable, columns, cfg.HEAD_DIM).to(tl.float32)
-    own_wanted = load_rows(exact, batch, head, places, usable, columns, cfg.HEAD_DIM).to(tl.float32)
+    own_errors = load_rows(exact, batch, head, places, usable, columns, cfg.HEAD_DIM).to(tl.float32) - own_found
     finite = tl.min((tl.abs(found + wanted) < float("inf")).to(tl.int32), 1) > 0
     usable = (usable & finite)[:, None]
-    return usable, tl.where(usable, found, 0.0), tl.where(usable, own_found, 0.0), tl.where(usable, own_wanted, 0.0)
+    return usable, tl.where(usable, found, 0.0), tl.where(usable, own_found, 0.0), tl.where(usable, own_errors, 0.0)
 
 
 @triton.jit
-def _solve(matrix: tl.tensor, right: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """Solves a positive definite system by Gauss-Jordan elimination, which needs no pivoting there."""
-    dims, pivots = tl.arange(0, cfg.BLOCK_D), tl.full([cfg.BLOCK_D], 1.0, tl.float32)
-    for step in range(cfg.HEAD_DIM):
-        here = dims == step
-        column, row = tl.sum(tl.where(here[None, :], matrix, 0.0), 1), tl.sum(tl.where(here[:, None], matrix, 0.0), 0)
-        pivot = tl.sum(tl.where(here, row, 0.0))
-        factors = tl.where(here, 0.0, column / pivot)[:, None]
-        matrix -= factors * row[None, :]
-        right -= factors * tl.sum(tl.where(here[:, None], right, 0.0), 0)[None, :]
-        pivots = tl.where(here, pivot, pivots)
-    return right / pivots[:, None]
-
-
-@triton.jit
-def _fit_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.constexpr) -> None:
-    """Solves for some columns of one head's `solution`."""
-    parts: tl.constexpr = 2 * cfg.BLOCK_D // cfg.BLOCK_N
-    unit, dims = (tl.program_id(0) // parts).to(tl.int64), tl.arange(0, cfg.BLOCK_D)
+def _products_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.constexpr) -> None:
+    """Fills some columns of one head's Gram matrix, and the same ones of its right side."""
+    parts: tl.constexpr = cfg.BLOCK_D // cfg.BLOCK_N
+    unit, dims, within = (tl.program_id(0) // parts).to(tl.int64), tl.arange(0, cfg.BLOCK_D), tl.arange(0, _SUM_ROWS)
     columns = tl.program_id(0) % parts * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
-    sums, squares = tl.zeros([_FIT_ROWS, cfg.BLOCK_D], tl.float32), tl.zeros([_FIT_ROWS, cfg.BLOCK_D], tl.float32)
-    error_sums, counts = tl.zeros([_FIT_ROWS, cfg.BLOCK_N], tl.float32), tl.zeros([_FIT_ROWS, 1], tl.float32)
-    for first in range(0, _ROWS, _FIT_ROWS):
-        usable, found, own_found, own_wanted = _load_probes(out, exact, probes, unit, first, columns % cfg.BLOCK_D, cfg)
-        sums += found
-        squares += found * found
-        error_sums += own_wanted - own_found
-        counts += usable.to(tl.float32)
+    sums, squares = tl.zeros([_SUM_ROWS, cfg.BLOCK_D], tl.float32), tl.zeros([_SUM_ROWS, cfg.BLOCK_D], tl.float32)
+    own_sums, error_sums = (
+        tl.zeros([_SUM_ROWS, cfg.BLOCK_N], tl.float32),
+        tl.zeros([_SUM_ROWS, cfg.BLOCK_N], tl.float32),
+    )
+    counts = tl.zeros([_SUM_ROWS, 1], tl.float32)
+    for first in range(0, _ROWS, _SUM_ROWS):
+        usable, found, own_found, own_errors = _load_probes(out, exact, probes, unit, first + within, columns, cfg)
+        sums, squares, counts = sums + found, squares + found * found, counts + usable.to(tl.float32)
+        own_sums, error_sums = own_sums + own_found, error_sums + own_errors
     count = tl.maximum(tl.sum(counts), 1.0)
-    mean, floor = tl.sum(sums, 0) / count, _NOISE * tl.sum(squares) / cfg.HEAD_DIM + 1e-20
-    means = fit.means + unit * 2 * cfg.BLOCK_D
-    tl.store(means + cfg.BLOCK_D + columns, tl.sum(error_sums, 0) / count, columns < cfg.BLOCK_D)
-    if tl.program_id(0) % parts == 0:
-        tl.store(means + dims, mean)
-        tl.store(fit.counts + unit, count)
+    mean, own_mean = tl.sum(sums, 0) / count, tl.sum(own_sums, 0) / count
+    floor = _NOISE * tl.sum(squares) / cfg.HEAD_DIM + 1e-20
+    tl.store(fit.means + unit * 2 * cfg.BLOCK_D + columns, own_mean)
+    tl.store(fit.means + (unit * 2 + 1) * cfg.BLOCK_D + columns, tl.sum(error_sums, 0) / count)
+    tl.store(fit.counts + unit, count)
 
-    gram, right = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_D], tl.float32), tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
-    for first in range(0, _ROWS, _FIT_ROWS):
-        usable, found, own_found, own_wanted = _load_probes(out, exact, probes, unit, first, columns % cfg.BLOCK_D, cfg)
-        centred = tl.where(usable, found - mean[None, :], 0.0)
-        gram = tl.dot(centred.T, centred, gram, input_precision="ieee")
-        right = tl.dot(centred.T, own_wanted - own_found, right, input_precision="ieee")
-    gram = tl.where(dims[:, None] == dims[None, :], gram * (1.0 + _RIDGE) + floor, gram)
-    identity = (dims[:, None] + cfg.BLOCK_D == columns[None, :]).to(tl.float32)
-    solved = _solve(gram, tl.where((columns < cfg.BLOCK_D)[None, :], right, identity), cfg)
-    tl.store(fit.solution + (unit * cfg.BLOCK_D + dims)[:, None] * 2 * cfg.BLOCK_D + columns[None, :], solved)
+    gram, right = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32), tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
+    for first in range(0, _ROWS, _SUM_ROWS):
+        usable, found, own_found, own_errors = _load_probes(out, exact, probes, unit, first + within, columns, cfg)
+        centred = tl.where(usable, found - mean[None, :], 0.0).T
+        gram = tl.dot(centred, own_found - own_mean[None, :], gram, input_precision=cfg.FP32_PRECISION)
+        right = tl.dot(centred, own_errors, right, input_precision=cfg.FP32_PRECISION)
+    places = fit.system + (unit * 2 * cfg.BLOCK_D + dims)[:, None] * cfg.BLOCK_D + columns[None, :]
+    tl.store(places, tl.where(dims[:, None] == columns[None, :], gram * (1.0 + _RIDGE) + floor, gram))
+    tl.store(places + cfg.BLOCK_D * cfg.BLOCK_D, right)
 
 
 @triton.jit
-def _trust_kernel(
-    out: Rows, exact: Rows, probes: _Probes, fit: _Fit, weights: tl.tensor, offsets: tl.tensor, cfg: tl.constexpr
-) -> None:
-    """Writes one head's weights and offset, with the share of its fit that best predicts the rows left out."""
-    unit, dims = tl.program_id(0).to(tl.int64), tl.arange(0, cfg.BLOCK_D)
-    means, solution = fit.means + unit * 2 * cfg.BLOCK_D, fit.solution + unit * 2 * cfg.BLOCK_D * cfg.BLOCK_D
-    mean, mean_error = tl.load(means + dims), tl.load(means + cfg.BLOCK_D + dims)
-    agreement, size = 0.0, 0.0
-    for first in range(0, _ROWS, _FIT_ROWS):
-        usable, found, _, wanted = _load_probes(out, exact, probes, unit, first, dims, cfg)
-        tokens, errors = tl.load(probes.rows + first + tl.arange(0, _FIT_ROWS)), wanted - found
-        predicted, spread = tl.zeros_like(found), tl.zeros_like(found)
-        for start in range(0, cfg.BLOCK_D, 16):
-            inner = start + tl.arange(0, 16)
-            part = load_rows(out, unit // probes.heads, unit % probes.heads, tokens, tokens >= 0, inner, cfg.HEAD_DIM)
-            part = tl.where(usable, part.to(tl.float32) - tl.load(means + inner)[None, :], 0.0)
-            places = solution + inner[:, None] * 2 * cfg.BLOCK_D + dims[None, :]
-            predicted = tl.dot(part, tl.load(places), predicted, input_precision="ieee")
-            spread = tl.dot(part, tl.load(places + cfg.BLOCK_D), spread, input_precision="ieee")
-        leverage = 1.0 / tl.load(fit.counts + unit) + tl.sum(spread * (found - mean[None, :]), 1)[:, None]
-        left_out = (predicted + mean_error[None, :] - leverage * errors) / tl.maximum(1.0 - leverage, _MIN_REST)
-        left_out = tl.where(usable, left_out, 0.0)
-        agreement, size = agreement + tl.sum(left_out * errors), size + tl.sum(left_out * left_out)
-    trust = tl.minimum(tl.maximum(agreement / tl.maximum(size, _MIN_SIZE), 0.0), 1.0)
-    fitted = trust * tl.load(solution + dims[:, None] * 2 * cfg.BLOCK_D + dims[None, :])
-    fitted = (fitted + (dims[:, None] == dims[None, :]).to(tl.float32)).to(weights.dtype.element_ty)
-    tl.store(weights + (unit * cfg.BLOCK_D + dims)[:, None] * cfg.BLOCK_D + dims[None, :], fitted)
-    offset = mean + trust * mean_error - tl.sum(mean[:, None] * fitted.to(tl.float32), 0)
-    tl.store(offsets + unit * cfg.BLOCK_D + dims, offset)
+def _solve_kernel(fit: _Fit, cfg: tl.constexpr) -> None:
+    """Solves one head's system in place, by Gauss-Jordan elimination in blocks. A Gram matrix needs no pivoting."""
+    size: tl.constexpr = cfg.BLOCK_D
+    unit, dims = tl.program_id(0).to(tl.int64), tl.arange(0, size)
+    gram = fit.system + unit * 2 * size * size
+    for first in range(0, size, _PIVOT):
+        own, is_own = first + tl.arange(0, _PIVOT), dims // _PIVOT == first // _PIVOT
+        root = whitening(tl.load(gram + own[:, None] * size + own[None, :]), tl.load(gram + own * (size + 1)))
+        inverse = tl.dot(root, root.T, input_precision="ieee")
+        identity = (dims[:, None] == own[None, :]).to(tl.float32)
+        factors = tl.where(is_own[:, None], identity, -tl.load(gram + dims[:, None] * size + own[None, :]))
+        for side in tl.static_range(2):
+            matrix = gram + side * size * size
+            rows, cleared = tl.load(matrix + own[:, None] * size + dims[None, :]), is_own[:, None]
+            if side == 0:  # The pivot's columns are finished, and make room for those of the inverse.
+                rows, cleared = tl.where(is_own[None, :], identity.T, rows), cleared | is_own[None, :]
+            places = matrix + dims[:, None] * size + dims[None, :]
+            rows = tl.dot(inverse, rows, input_precision="ieee")
+            updated = tl.dot(factors, rows, tl.where(cleared, 0.0, tl.load(places)), input_precision="ieee")
+            tl.debug_barrier()
+            tl.store(places, updated)
+        tl.debug_barrier()
+    places = dims[:, None] * size + dims[None, :]
+    weights = tl.load(gram + size * size + places).to(fit.weights.dtype.element_ty)
+    tl.store(fit.weights + unit * size * size + places, weights)
+    mean, mean_error = tl.load(fit.means + unit * 2 * size + dims), tl.load(fit.means + (unit * 2 + 1) * size + dims)
+    tl.store(fit.offsets + unit * size + dims, mean_error - tl.sum(mean[:, None] * weights.to(tl.float32), 0))
 
 
 @triton.jit
-def _apply_kernel(
-    video: Rows, weights: tl.tensor, offsets: tl.tensor, length: tl.tensor, heads: tl.tensor, cfg: tl.constexpr
-) -> None:
+def _trial_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.constexpr) -> None:
+    """Predicts the errors of some of a head's rows, each as if the fit had been made without it."""
+    size: tl.constexpr = cfg.BLOCK_D
+    unit, dims = (tl.program_id(0) // _TRUST_PARTS).to(tl.int64), tl.arange(0, size)
+    places = tl.program_id(0) % _TRUST_PARTS * _TRUST_ROWS + tl.arange(0, _TRUST_ROWS)
+    means, tokens = fit.means + unit * 2 * size, tl.load(probes.rows + places)
+    usable, found, _, errors = _load_probes(out, exact, probes, unit, places, dims, cfg)
+    predicted, spread = tl.zeros_like(found), tl.zeros_like(found)
+    for first in range(0, size, cfg.BLOCK_N):
+        inner = first + tl.arange(0, cfg.BLOCK_N)
+        part = load_rows(out, unit // probes.heads, unit % probes.heads, tokens, tokens >= 0, inner, cfg.HEAD_DIM)
+        part = tl.where(usable, part.to(tl.float32) - tl.load(means + inner)[None, :], 0.0)
+        inverse = fit.system + (unit * 2 * size + inner)[:, None] * size + dims[None, :]
+        spread = tl.dot(part, tl.load(inverse), spread, input_precision="ieee")
+        predicted = tl.dot(part, tl.load(inverse + size * size), predicted, input_precision="ieee")
+    leverage = 1.0 / tl.load(fit.counts + unit) + tl.sum(spread * (found - tl.load(means + dims)[None, :]), 1)[:, None]
+    predicted += tl.load(means + size + dims)[None, :]
+    left_out = tl.where(usable, (predicted - leverage * errors) / tl.maximum(1.0 - leverage, _MIN_REST), 0.0)
+    tl.store(fit.trials + 2 * tl.program_id(0), tl.sum(left_out * errors))
+    tl.store(fit.trials + 2 * tl.program_id(0) + 1, tl.sum(left_out * left_out))
+
+
+@triton.jit
+def _apply_kernel(video: Rows, fit: _Fit, length: tl.tensor, heads: tl.tensor, cfg: tl.constexpr) -> None:
     program, tiles, dims = tl.program_id(0).to(tl.int64), tl.cdiv(length, _APPLY_ROWS), tl.arange(0, cfg.BLOCK_D)
     batch, head = program // heads // tiles, program % heads
     unit, tokens = batch * heads + head, program // heads % tiles * _APPLY_ROWS + tl.arange(0, _APPLY_ROWS)
+    parts = tl.arange(0, 16)
+    trials = fit.trials + 2 * (unit * _TRUST_PARTS + parts)
+    agreement, size = (
+        tl.load(trials, parts < _TRUST_PARTS, other=0.0),
+        tl.load(trials + 1, parts < _TRUST_PARTS, other=0.0),
+    )
+    trust = tl.minimum(tl.maximum(tl.sum(agreement) / tl.maximum(tl.sum(size), _MIN_SIZE), 0.0), 1.0)
     acc = tl.zeros([_APPLY_ROWS, cfg.BLOCK_D], tl.float32)
-    for first in range(0, cfg.BLOCK_D, cfg.BLOCK_N):
-        inner = first + tl.arange(0, cfg.BLOCK_N)
+    for first in range(0, cfg.BLOCK_D, cfg.BLOCK_K):
+        inner = first + tl.arange(0, cfg.BLOCK_K)
         rows = load_rows(video, batch, head, tokens, tokens < length, inner, cfg.HEAD_DIM)
-        part = tl.load(weights + (unit * cfg.BLOCK_D + inner)[:, None] * cfg.BLOCK_D + dims[None, :])
+        part = tl.load(fit.weights + (unit * cfg.BLOCK_D + inner)[:, None] * cfg.BLOCK_D + dims[None, :])
         acc = tl.dot(rows, part, acc, input_precision=cfg.INPUT_PRECISION)
+    acc = (trust * (acc + tl.load(fit.offsets + unit * cfg.BLOCK_D + dims)[None, :])).to(video.data.dtype.element_ty)
+    found = load_rows(video, batch, head, tokens, tokens < length, dims, cfg.HEAD_DIM)
     tl.debug_barrier()  # The rows are overwritten where they lie.
-    acc += tl.load(offsets + unit * cfg.BLOCK_D + dims).to(tl.float32)[None, :]
-    store_rows(video, batch, head, tokens, tokens < length, dims, cfg.HEAD_DIM, acc)
+    store_rows(
+        video, batch, head, tokens, tokens < length, dims, cfg.HEAD_DIM, found.to(tl.float32) + acc.to(tl.float32)
+    )
 
 
 def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> None:
     batch, _, heads, size = out.shape
-    units, width, precision = batch * heads, padded_head_dim(size), dot_precision(out.element_size())
-    columns = min(width, 32)
-    cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_N=columns, INPUT_PRECISION=precision)
-    fit = _Fit(*(plan.empty((units, *shape), torch.float32) for shape in ((width, 2 * width), (2, width), ())))
-    weights, offsets = plan.empty((units, width, width), out.dtype), plan.empty((units, width), out.dtype)
+    units, width, item_size = batch * heads, padded_head_dim(size), out.element_size()
+    columns, depth = min(width, 32), min(width, 64 if item_size == 2 else 32)
+    precisions = {"INPUT_PRECISION": dot_precision(item_size), "FP32_PRECISION": dot_precision(4)}
+    cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_N=columns, BLOCK_K=depth, **precisions)
+
+    def table(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return plan.empty((units, *shape), dtype)
+
+    weights = table(width, width, dtype=out.dtype)
+    fit = _Fit(table(2, width, width), table(2, width), table(), weights, table(width), table(_TRUST_PARTS.value, 2))
     mask_batch, mask_token = (0, 0) if query_mask is None else query_mask.stride()
     probes = rows_of(out), rows_of(exact), _Probes(rows, query_mask, mask_batch, mask_token, heads)
-    launch(plan, _fit_kernel, units * 2 * width // columns, *probes, fit, cfg, num_warps=8, num_stages=1)
-    launch(plan, _trust_kernel, units, *probes, fit, weights, offsets, cfg, num_warps=8, num_stages=1)
+    launch(plan, _products_kernel, units * width // columns, *probes, fit, cfg, num_warps=8, num_stages=1)
+    launch(plan, _solve_kernel, units, fit, cfg, num_warps=8, num_stages=1)
+    launch(plan, _trial_kernel, units * _TRUST_PARTS.value, *probes, fit, cfg, num_warps=8, num_stages=1)
     video, programs = rows_of(out.narrow(1, grid.start, grid.tokens)), units * cdiv(grid.tokens, _APPLY_ROWS.value)
-    launch(plan, _apply_kernel, programs, video, weights, offsets, grid.tokens, heads, cfg, num_warps=8, num_stages=2)
+    launch(plan, _apply_kernel, programs, video, fit, grid.tokens, heads, cfg, num_warps=8, num_stages=2)

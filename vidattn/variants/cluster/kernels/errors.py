@@ -18,6 +18,7 @@ from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.softmax import LOG2_E
 from vidattn.backends.triton.tiles import Tiles, padded_head_dim, tiles_for
 from vidattn.variants.cluster.centroids import KEY_BLOCK
+from vidattn.variants.cluster.kernels.budget import head_stride
 from vidattn.variants.cluster.probes import CHANNELS, LADDER, Probes, Trial
 from vidattn.variants.cluster.tree import LEAF
 
@@ -187,6 +188,6 @@ def measure_errors(plan: Plan, trial: Trial, probes: Probes, limits: Tensor, sca
     rows = rows_of(q), *(rows_of(x.transpose(1, 2)) for x in (k, v, centroids.k, centroids.v))
     tables = _Tables(layout.query_order, layout.occupancy.valid, layout.occupancy.counts, scores, limits, bias)
     queries = layout.query_block, layout.query_order.shape[2]
-    sizes = _Sizes(heads, heads // k.shape[1], draws, *queries, scores.shape[3], scores.stride(1))
+    sizes = _Sizes(heads, heads // k.shape[1], draws, *queries, scores.shape[3], head_stride(scores))
     arguments = *rows, probes, tables, sizes, scale * math.log2(math.e), into, cfg
     launch(plan, _errors_kernel, batch * heads * parts * draws // tiles.block_m, *arguments, **tiles.options)

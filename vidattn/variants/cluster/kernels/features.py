@@ -20,7 +20,7 @@ _PROJECTED_ROWS = 64
 
 
 @triton.jit
-def _whitening(gram: tl.tensor, diagonal: tl.tensor) -> tl.tensor:
+def whitening(gram: tl.tensor, diagonal: tl.tensor) -> tl.tensor:
     """Returns the inverse of the upper Cholesky factor, with zeros for the columns that depend on earlier ones.
 
     Each step eliminates one row, and leaves that row of the inverse in its place.
@@ -44,6 +44,7 @@ def _directions_kernel(covariances: tl.tensor, first_map: tl.tensor, maps: tl.te
     dims, features = tl.arange(0, cfg.BLOCK_D)[:, None], tl.arange(0, _FEATURES)
     unit, within = tl.program_id(0).to(tl.int64), dims * _FEATURES + features[None, :]
     basis = tl.load(first_map + within, dims < size, other=0.0)
+    partner = maps + (2 * tl.num_programs(0) + unit) * size * _FEATURES + within
     for turn in range(_TURNS + 1):
         matrix = (1 - turn % 2) * tl.num_programs(0) + unit
         covariance, own = covariances + matrix * size * size, maps + matrix * size * _FEATURES
@@ -58,10 +59,15 @@ def _directions_kernel(covariances: tl.tensor, first_map: tl.tensor, maps: tl.te
             image = tl.dot(left, right, image, input_precision=cfg.INPUT_PRECISION)
         diagonal = tl.sum(basis * image, 0)
         tl.debug_barrier()
-        tl.store(own + within, basis * tl.rsqrt(tl.sum(diagonal) + 1e-8), dims < size)
+        factor = tl.rsqrt(tl.sum(diagonal) + 1e-8)
+        tl.store(own + within, basis * factor, dims < size)
         if turn < _TURNS:
-            gram = tl.dot(basis.T, image, input_precision=cfg.INPUT_PRECISION)
-            basis = tl.dot(image, _whitening(gram, diagonal), input_precision=cfg.INPUT_PRECISION)
+            whitened = whitening(tl.dot(basis.T, image, input_precision=cfg.INPUT_PRECISION), diagonal)
+            if turn == _TURNS - 1:
+                tl.store(partner, tl.dot(basis, whitened, input_precision=cfg.INPUT_PRECISION), dims < size)
+            basis = tl.dot(image, whitened, input_precision=cfg.INPUT_PRECISION)
+        else:
+            tl.store(partner, tl.load(partner, dims < size) / factor, dims < size)
 
 
 def directions(plan: Plan, covariances: Tensor, first: Tensor, maps: Tensor) -> None:
@@ -135,4 +141,6 @@ def project(plan: Plan, sides: tuple[Side, Side], maps: Tensor, trees: tuple[Tre
     )
     inputs = [x for side in sides for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
     programs = [len(own) * own.shape[1] // _PROJECTED_ROWS for own in features]
-    launch(plan, _project_kernel, sum(programs), *inputs, maps.unbind(), features, members, programs[0], key_heads, cfg)
+    launch(
+        plan, _project_kernel, sum(programs), *inputs, maps[:2].unbind(), features, members, programs[0], key_heads, cfg
+    )

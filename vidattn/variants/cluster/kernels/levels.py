@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.launch import Stride, launch
+from vidattn.backends.triton.launch import launch
 from vidattn.variants.cluster.centroids import LAST, SCORE_CHUNK
-from vidattn.variants.cluster.kernels.budget import load_chunk
+from vidattn.variants.cluster.kernels.budget import head_stride, load_chunk
 from vidattn.variants.cluster.probes import LADDER, PROBE_TILE, SCORE_SAMPLE, Levels, Target
 
 _LADDER, _LEVELS, _WHOLE = tl.constexpr(LADDER), tl.constexpr(len(LADDER)), tl.constexpr(LADDER[-1])
@@ -79,7 +79,7 @@ def _interpolate_kernel(
 
 def make_levels(plan: Plan, scores: Tensor, drawn: Tensor, context: int, into: Levels) -> None:
     size = scores[0, 0].numel()
-    arguments = scores, Stride(scores.stride(1)), size, drawn, context * len(drawn) // size, into
+    arguments = scores, head_stride(scores), size, drawn, context * len(drawn) // size, into
     launch(plan, _levels_kernel, into.limits.numel(), *arguments, num_warps=16)
 
 

@@ -35,7 +35,8 @@ class _Sizes(NamedTuple):
     first_row: int
     rows: int  # of the table
     columns: int
-    table_head: int  # its stride
+    table_batch: int  # its strides
+    table_head: int
     video_rows: int
     video_columns: int
 
@@ -87,7 +88,8 @@ def _masses_kernel(
     weight = tl.load(query_sizes + row * sizes.query_groups + own, inside, other=0) / tl.maximum(row_sum, 1.0)
     usable = (row_sum > 0.0)[:, None]  # A leaf that is not finite has no say.
     rows = tile * height + tl.arange(0, height)
-    table += row * sizes.table_head + rows.to(tl.int64) * sizes.columns
+    table += row // sizes.heads * sizes.table_batch + row % sizes.heads * sizes.table_head
+    table += rows.to(tl.int64) * sizes.columns
     best, best_column = tl.zeros([height, width], tl.int32), tl.zeros([height, width], tl.int32)
     for first in range(0, sizes.columns, width):
         groups, columns = tl.arange(0, cfg.BLOCK_N) + first * _KEY_PARTS, first + tl.arange(0, width)[None, :]
@@ -138,9 +140,8 @@ def _launch(
     risk = None if table.is_floating_point() else keys.risk
     own = rows_of(keys.k.transpose(1, 2)), _Groups(keys.bias, risk)
     rows, columns = table.shape[2:]
-    sizes = _Sizes(
-        heads, heads // key_heads, query_groups, key_groups, first_row, rows, columns, table.stride(1), *video
-    )
+    shape = rows, columns, table.stride(0), table.stride(1)
+    sizes = _Sizes(heads, heads // key_heads, query_groups, key_groups, first_row, *shape, *video)
     arguments = (
         rows_of(queries.means.transpose(1, 2)),
         queries.sizes,

@@ -1,0 +1,141 @@
+"""`cluster` in inference, where a call takes over the choices of its step's first guidance branch, or an older order.
+
+Guidance multiplies every error that differs between its branches, and the order is chaotic: the least change in the
+tokens gives other blocks, and so other errors. With one order and one mask, the branches err alike. EchoSparse and
+Token2Tile (2026) also share a choice between branches.
+"""
+
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vidattn.backends import backend_of
+from vidattn.backends.plan import Plan
+from vidattn.core import handles
+from vidattn.core.context import CURRENT, Context, Numbers, is_capturing
+from vidattn.core.handles import Handle
+from vidattn.core.order import SerpentineOrder, cdiv
+from vidattn.core.params import Output
+from vidattn.core.records import map_leaves
+from vidattn.core.runs import Place
+from vidattn.core.torch_internals import may_be_checkpointed
+from vidattn.ops.attention import empty_output, sharing_pass
+from vidattn.ops.cache import run_planned
+from vidattn.ops.library import stateful_op
+from vidattn.variants.cluster import op
+from vidattn.variants.cluster.choices import Choices, Lead, fill_order, first_part
+from vidattn.variants.cluster.op import ClusterCall
+from vidattn.variants.cluster.order import passes_of
+
+
+class SharingCall(NamedTuple):
+    call: ClusterCall
+    variant: Tensor  # a handle
+    reuse: int
+    numbers: Numbers
+
+
+class _Reused(NamedTuple):
+    key: Hashable
+    orders: Choices
+    left: int  # the calls that it may still serve
+
+
+def _leading_call(call: ClusterCall, parts: int) -> ClusterCall:
+    return call._replace(inputs=map_leaves(lambda x: x if x is None else first_part(x, parts), call.inputs))
+
+
+def _video_orders(call: ClusterCall, flat: Tensor) -> Choices:
+    """Returns views of the video's part of the flat orders."""
+    (queries, keys, _), grids = op.orders_of(call, flat), (call.blocking.queries.grid, call.blocking.keys.grid)
+    return Choices(queries[..., : grids[0].tokens], keys[..., : grids[1].tokens], grids[0].start, grids[1].start)
+
+
+def _spread_orders(plan: Plan, call: ClusterCall, given: Choices) -> Tensor:
+    """Returns flat orders with the given video's in each part of the batch, and this call's own context."""
+    flat = plan.empty_like(op.empty_call_orders(call))
+    sides = zip(op.orders_of(call, flat)[:2], call.blocking[:2], given[:2], given[2:4], strict=True)
+    for order, runs, video, start in sides:
+        in_place = SerpentineOrder(runs.grid._replace(frames=1, height=1, width=runs.grid.tokens), *runs[1:])
+        with plan.once():
+            slots = backend_of(plan).serpentine_order(plan, in_place)
+        plan.call(fill_order, order, video, runs.grid.start - start, slots[..., runs.grid.tokens :])
+    return flat
+
+
+def _plan(plan: Plan, call: ClusterCall, lead: Lead, is_shared: bool, keeps_mask: bool) -> list[Tensor]:
+    """Returns the output and its LSE, the flat orders if none were given, and the mean query and the mask if asked."""
+    made, orders = [], lead.given
+    if orders.query_order is None:
+        leading = _leading_call(call, lead.parts)
+        made.append(op.plan_orders(plan, leading))
+        orders = _video_orders(leading, made[0])
+    flat = made[0] if made and lead.parts == 1 else _spread_orders(plan, call, orders)
+    result = map_leaves(plan.empty_like, op.empty_attended(call))
+    with sharing_pass(is_shared):
+        op.attend(plan, call, op.orders_of(call, flat), result, lead if call.max_error is None else Lead())
+    if keeps_mask:
+        (rows, columns), keep = call.budget.video, first_part(result.keep, lead.parts)
+        bits = plan.empty((*keep.shape[:2], rows, cdiv(columns, 8)), torch.uint8)
+        passes_of(plan).pack_mask(plan, keep, columns, bits)
+        made += [result.weighting.query.mean, bits]
+    return [*result.blocks.output, *made]
+
+
+def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[Place, int]:
+    """Returns a call's place, and a number that the same call has in every forward."""
+    # A CUDA graph would replay one choice for ever, and a checkpoint would recompute the call with another.
+    if is_capturing(q) or (context is not None and may_be_checkpointed()):
+        return Place(weakref.WeakKeyDictionary()), 0
+    if context is None:
+        return Place(weakref.WeakKeyDictionary(), orders=CURRENT.unhosted.orders), 0
+    place, number = context.place(), context.calls[variant]
+    context.calls[variant] += 1
+    if context.samples is None or context.samples == len(q):
+        return place if len(q) % place.parts == 0 else place._replace(parts=1), number
+    if not context.by_sample:  # Some hook has changed the batch.
+        return place._replace(parts=1), number
+    size = context.samples // place.parts
+    return place._replace(parts=1, is_followed=place.is_followed or number + size < context.samples), number % size
+
+
+def _run(sharing: SharingCall) -> Output:
+    call, variant, (q, k, _, _) = sharing.call, handles.find(sharing.variant), sharing.call.inputs
+    if call.blocking.tentative and may_be_checkpointed():
+        call = call._replace(blocking=call.blocking._replace(eight_bit=False))
+    place, number = _place(sharing.numbers.context() or CURRENT.context, variant, q)
+    stream = torch.cuda.current_stream(q.device).stream_id if q.is_cuda else 0
+    videos = (runs.grid[:3] for runs in call.blocking[:2])
+    key = len(q) // place.parts, q.shape[2:], k.shape[2:], *videos, q.device, stream
+
+    by_call = place.choices.setdefault(variant, {})
+    shared = by_call.pop((number, key), None)
+    older = {} if place.orders is None or sharing.reuse == 1 else place.orders.setdefault(variant, {})
+    reused = older.pop(number, None)
+    if reused is not None and reused.key != key:
+        reused = None
+    choices = shared or (Choices() if reused is None else reused.orders)
+
+    keeps_mask = place.is_followed and shared is None and call.max_error is None
+    is_shared = shared is not None or place.parts > 1
+    out, lse, *made = run_planned(_plan, call, Lead(choices, place.parts), is_shared, keeps_mask)
+    if choices.query_order is None:
+        choices = _video_orders(_leading_call(call, place.parts), made[0])
+        reused = _Reused(key, choices, sharing.reuse)
+    if keeps_mask:
+        choices = choices._replace(mean_query=first_part(made[-2], place.parts), keep=made[-1])
+    if place.is_followed:
+        by_call[number, key] = choices
+    if reused is not None and reused.left > 1 and not place.ends_run:
+        older[number] = reused._replace(left=reused.left - 1)
+    return Output(out, lse)
+
+
+def _empty(sharing: SharingCall) -> Output:
+    return empty_output(sharing.call.inputs.q, sharing.call.inputs.v)
+
+
+sharing_op = stateful_op("cluster_sharing", SharingCall, Output, _empty, _run)
