@@ -5,6 +5,7 @@ python -m benchmarks.refresh [NAME ...]
 The peers' rows need flash-attn-4 and fastvideo-kernel, and their real blocks need outputs/masks.safetensors, which
 `benchmarks.peers masks` writes. The rival's rows need comfy-kitchen, and their errors need outputs/bunny.safetensors,
 which `benchmarks.activations` writes. Uneven budgets need outputs/budgets.safetensors, from `benchmarks.bound error`.
+The videos' fidelity needs outputs/footage, from `benchmarks.footage_train`.
 """
 
 import subprocess
@@ -24,6 +25,7 @@ COMMANDS = {
     "bound": ["bound time", "bound videos"],
     "bsa": ["bsa"],
     "calls": ["calls"],
+    "fidelity": ["fidelity outputs/footage --picture docs/images/fidelity.png"],
     "lengths": ["lengths time", "lengths plot docs/images/lengths.png"],
     "quality": ["quality time", "quality plot docs/images/quality.png"],
     "older_gpus": ["older_gpus"],

@@ -1,14 +1,16 @@
 """Whole denoising runs with the presets `auto` and `fast` against stock, at released shapes with random weights.
 
-python -m benchmarks.runs [MODEL ...]
+python -m benchmarks.runs [MODEL ...] [--size TEXT] [--blocks N] [--presets NAME ...] [--modes eager compiled]
 
-A run is five steps of the transformer and its scheduler, with no text encoder and no VAE. So `auto` has the share of
-dense steps that it has in fifty, and `fast` has twice its share. Each model runs eagerly, and then with its blocks
-compiled on both sides. `wan-14b-fp8` runs `fast` on compiled blocks with torchao's fp8 linear layers, beside stock.
+A run is ten guided steps of the transformer and its scheduler, each with a forward for the prompt and one for the
+negative prompt, with no text encoder and no VAE. The presets' warm-up has the share of them that it has of fifty. Each
+model runs eagerly, and then with its blocks compiled on both sides. `wan-14b-fp8` runs `fast` on compiled blocks with
+torchao's fp8 linear layers, beside stock.
 """
 
+import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 import vidattn
-from benchmarks.timing import Row, run_parts, save
+from benchmarks.timing import Row, hardware, require_gpu, save
 
-STEPS, TURNS = 5, 4
+STEPS, GUIDANCE, TURNS = 10, 4.0, 4
 PRESETS = "auto", "fast"
 
 Grid = tuple[int, int, int]
@@ -122,6 +124,7 @@ def denoise(model: nn.Module, inputs: Inputs, steps: int, applied: bool, only: l
     latents, scheduler = inputs["hidden_states"], diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0)
     scheduler.set_timesteps(steps, latents.device)
     scheduler.set_begin_index(0)
+    negative = {"encoder_hidden_states": inputs["encoder_hidden_states"].roll(1, 2)}
     float(latents.sum())  # Reading a result waits for the device.
     start = time.perf_counter()
     for step in only or range(steps):
@@ -129,7 +132,8 @@ def denoise(model: nn.Module, inputs: Inputs, steps: int, applied: bool, only: l
             vidattn.set_step(model, step, steps)
         timestep = scheduler.timesteps[step]
         now = {"hidden_states": latents, "timestep": timestep[None].to(latents.dtype)}
-        velocity: Tensor = model(**inputs | now, return_dict=False)[0]
+        prompted, unprompted = (model(**inputs | now | text, return_dict=False)[0] for text in ({}, negative))
+        velocity: Tensor = unprompted.lerp(prompted, GUIDANCE)
         if velocity.shape != latents.shape:  # HunyuanVideo's further channels are conditions.
             velocity = nn.functional.pad(velocity, (0, 0, 0, 0, 0, 0, 0, latents.shape[1] - velocity.shape[1]))
         latents = scheduler.step(velocity, timestep, latents).prev_sample
@@ -149,7 +153,7 @@ def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None)
     name = "blocks" if isinstance(model, WAN) else "transformer_blocks"
     blocks = getattr(model, name)
     setattr(model, name, blocks[:2])
-    run(only=[0, steps - 1])
+    run(only=sorted({0, steps // 5, steps - 2, steps - 1}))
     setattr(model, name, blocks)
     times = [run()]
     while sum(times) < 0.5:
@@ -158,14 +162,14 @@ def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None)
     return min(times)
 
 
-def compare(model: nn.Module, inputs: Inputs, steps: int) -> Row:
-    """Times stock and each preset. Runs of under a second take turns, as the host's speed drifts."""
+def compare(model: nn.Module, inputs: Inputs, steps: int, presets: Sequence[str] = PRESETS) -> Row:
+    """Times stock and each preset. Runs of under three seconds take turns, as the host's speed drifts."""
     turns: list[list[float]] = []
-    while not turns or (turns[0][0] < 1 and len(turns) < TURNS):
-        turns.append([timed_run(model, inputs, steps, preset) for preset in (None, *PRESETS)])
+    while not turns or (turns[0][0] < 3 and len(turns) < TURNS):
+        turns.append([timed_run(model, inputs, steps, preset) for preset in (None, *presets)])
     stock, *ours = map(min, zip(*turns, strict=True))
     row = {"stock s": stock}
-    for preset, seconds in zip(PRESETS, ours, strict=True):
+    for preset, seconds in zip(presets, ours, strict=True):
         row |= {f"{preset} s": seconds, f"{preset} ratio": stock / seconds}
     return row
 
@@ -183,15 +187,24 @@ def random_model(spec: Model) -> Any:
         return in_bf16(spec.build())
 
 
-def measure(spec: Model) -> None:
+def with_blocks(spec: Model, blocks: int | None) -> Model:
+    """Returns a model with so many blocks. Fewer take less time to run, and understate the gain a little."""
+    if blocks is None:
+        return spec
+    label = f"{spec.label.partition(',')[0]}, {blocks} blocks"
+    return spec._replace(label=label, build=partial(spec.build, num_layers=blocks))
+
+
+def measure(spec: Model, presets: Sequence[str], modes: Sequence[str], only: str) -> None:
     model = random_model(spec)
-    for mode in ("eager", "compiled"):
+    for mode in sorted(modes, reverse=True):
         if mode == "compiled":
             compile_blocks(model)
         for size, grid in spec.grids.items():
-            torch.compiler.reset()
-            inputs = prepared(spec.inputs(model.config, grid), "cuda")
-            save("runs", {f"{spec.label}, {size}, {mode}": compare(model, inputs, STEPS)})
+            if only in size:
+                torch.compiler.reset()
+                inputs = prepared(spec.inputs(model.config, grid), "cuda")
+                save("runs", {f"{spec.label}, {size}, {mode}": compare(model, inputs, STEPS, presets)})
 
 
 def measure_fp8(spec: Model) -> None:
@@ -216,6 +229,26 @@ def compile_blocks(model: Any) -> None:
         block.compile(dynamic=False)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    names, modes = [*MODELS, "wan-14b-fp8"], ["eager", "compiled"]
+    parser.add_argument("models", nargs="*", default=names, help=", ".join(names))
+    parser.add_argument("--size", default="", help="only the sizes whose names hold this, such as '81 frames'")
+    parser.add_argument("--blocks", type=int, help="in place of the model's own number")
+    parser.add_argument("--presets", nargs="+", default=PRESETS)
+    parser.add_argument("--modes", nargs="+", default=modes, choices=modes)
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(names):
+        parser.error(f"unknown models {sorted(unknown)}: choose from {names}")
+    require_gpu(parser, "timing a run")
+    print(hardware(), flush=True)
+    for name in args.models:
+        spec = with_blocks(MODELS[name.removesuffix("-fp8")], args.blocks)
+        if name.endswith("-fp8"):
+            measure_fp8(spec)
+        else:
+            measure(spec, args.presets, args.modes, args.size)
+
+
 if __name__ == "__main__":
-    parts = {name: partial(measure, spec) for name, spec in MODELS.items()}
-    run_parts(__doc__, parts | {"wan-14b-fp8": partial(measure_fp8, MODELS["wan-14b"])})
+    main()

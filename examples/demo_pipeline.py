@@ -57,12 +57,17 @@ def new_transformer(layers: int, heads: int) -> WanTransformer3DModel:
         num_layers=layers,
         rope_max_seq_len=MAX_GRID_SIDE,
     )
-    with torch.no_grad():
-        transformer.proj_out.weight.zero_()
-        for block in transformer.blocks:
-            _start_local(block.attn1, transformer.rope)
-            block.scale_shift_table[:, 2::3] += 0.5
+    initialise(transformer)
     return transformer
+
+
+@torch.no_grad()
+def initialise(transformer: WanTransformer3DModel) -> None:
+    """Give a new transformer a start from which it learns within minutes."""
+    transformer.proj_out.weight.zero_()
+    for block in transformer.blocks:
+        _start_local(block.attn1, transformer.rope)
+        block.scale_shift_table[:, 2::3] += 0.5
 
 
 def _start_local(attention: nn.Module, rope: nn.Module) -> None:

@@ -72,10 +72,11 @@ def centroids(q, k, v, choice, key_mask, query_mask):
     return key, value, bias, spread * (weights @ v.square() - value.square() * 63 / 64).sum(3).sqrt()
 
 
-def attention(q, k, v, choice, block, key_mask, query_mask):
-    """Each query sees the keys that its block keeps, and the centroids of all others."""
+def attention(q, k, v, choice, block, key_mask, query_mask, mean_of=None):
+    """Each query sees the keys that its block keeps, and the centroids of all others. `mean_of` may stand in for q."""
     q_heads, allowed = q.transpose(1, 2), choice.allowed(block)
-    key, value, bias, _ = (by_query_head(x, q_heads) for x in centroids(q, k, v, choice, key_mask, query_mask))
+    groups = centroids(q if mean_of is None else mean_of, k, v, choice, key_mask, query_mask)
+    key, value, bias, _ = (by_query_head(x, q_heads) for x in groups)
     k, v = (by_query_head(x.transpose(1, 2), q_heads) for x in (k, v))
     kept = choice.keep.take_along_dim(choice.query_slots[..., None] // block, 2).repeat_interleave(2, 3)
     exact = (q_heads @ k.mT * q.shape[3] ** -0.5).masked_fill(~(allowed & key_mask[:, None, None]), -math.inf)

@@ -102,6 +102,14 @@ def in_segments(layer):
         both_ways(layer, 128)
 
 
+def guided(size, dtype=torch.bfloat16, **options):
+    """Two branches in one batch and then a third, on a video that is long enough for the test of locality."""
+    schedule = vidattn.AttentionSchedule({"type": "cluster", "block": 64, **options}, layers=1)
+    for batch, branch in ((2, (0, 1)), (1, 2)):
+        tensors = (torch.zeros(batch, 1100, heads, size, dtype=dtype) for heads in (2, 1, 1))
+        schedule(*tensors, step=0, steps=2, branch=branch, grid=(4, 16, 16))
+
+
 def masked(layer):
     return partial(layer, key_mask=torch.ones(1, 1000, dtype=torch.bool))
 
@@ -151,6 +159,8 @@ CASES = {
     "8bit-dense": partial(forward_only, bsa(precision="8bit", sparsity=0), 128),
     "8bit-fill": partial(forward_only, bsa(precision="8bit", fill="centroids"), 128),
     "8bit-cluster": partial(forward_only, cluster(precision="8bit"), 128),
+    "8bit-guided": partial(guided, 128, precision="8bit", correction=True, budget="call"),
+    **{f"guided-{size}-fp32": partial(guided, size, torch.float32) for size in (24, 256)},
     "8bit-bound": partial(forward_only, cluster(precision="8bit", max_error=0.1), 128),
     "8bit-chunk-64": partial(forward_only, bsa(precision="8bit", chunk=(4, 4, 4)), 128),
     "tile-128": partial(both_ways, vidattn.build({"type": "tile"}), 128),

@@ -2,18 +2,22 @@
 
 import itertools
 import json
+import math
 import runpy
 import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
 
+import imageio.v2 as imageio
 import pytest
 import torch
+from diffusers import WanTransformer3DModel
+from PIL import Image
 from safetensors.torch import save_file
 
 import vidattn
-from benchmarks import older_gpus, peers, quality, refresh, rival, runs, timing
+from benchmarks import fidelity, footage, footage_train, older_gpus, peers, quality, refresh, rival, runs, timing
 from benchmarks.capture import capture
 from tests import oracle, tiny_models, tiny_pipelines
 from vidattn.variants import registry
@@ -107,14 +111,14 @@ def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan-5b", "hunyuan", "ltx", "cogvideox"])
 def test_a_whole_run_takes_each_model_s_inputs_and_each_preset(name, monkeypatch):
-    monkeypatch.setattr(runs, "time", SimpleNamespace(perf_counter=itertools.count(step=2).__next__))  # no repeats
+    monkeypatch.setattr(runs, "time", SimpleNamespace(perf_counter=itertools.count(step=4).__next__))  # no repeats
     spec, small = runs.MODELS[name], dict(num_layers=1, num_attention_heads=1)
     if name == "ltx":
         small |= dict(cross_attention_dim=128, audio_num_attention_heads=1, audio_cross_attention_dim=64)
     model = runs.in_bf16(spec.build(**small))
     with vidattn.record() as calls:
         row = runs.compare(model, runs.prepared(spec.inputs(model.config, (2, 4, 4)), "cpu"), steps=2)
-    assert len(calls) == 4 * len(runs.PRESETS) and {"auto ratio", "fast ratio"} < row.keys()
+    assert len(calls) == 8 * len(runs.PRESETS) and {"auto ratio", "fast ratio"} < row.keys()
 
 
 def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):
@@ -154,3 +158,39 @@ def test_the_rival_gets_its_layouts_and_the_unpadded_scale(tmp_path, monkeypatch
     rows = json.loads((tmp_path / "rival.json").read_text())
     assert {f"x 2x4x8, 2x16: vidattn {name}" for name in rival.PRESETS} < rows.keys()
     assert all(row["error"] < (0.01 if "comfy-kitchen" in name else 0.05) for name, row in rows.items())
+
+
+@pytest.mark.slow
+def test_the_footage_model_trains_and_its_videos_are_compared(tmp_path, monkeypatch):
+    (clips := tmp_path / "clips").mkdir()
+    frames = torch.randint(256, (5, 16, 16, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    imageio.mimwrite(clips / "0.mp4", list(frames.numpy()))
+    for number in range(1, 8):
+        (clips / f"{number}.mp4").write_bytes((clips / "0.mp4").read_bytes())
+    monkeypatch.setattr(footage_train, "SCENE_SIZE", (34, 12, 16))
+    monkeypatch.setattr(footage_train, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", str)
+    monkeypatch.setattr(WanTransformer3DModel, "compile_repeated_blocks", lambda *_, **__: None)
+    monkeypatch.syspath_prepend(refresh.ROOT / "examples")
+    flags = ["--seconds", "3", "--batch", "1", "--sizes", "1", "2", "64", "32"]
+    monkeypatch.setattr(sys, "argv", ["", str(clips), str(tmp_path / "model"), *flags])
+    footage_train.main()
+    assert footage.load(tmp_path / "model").proj_out.weight.any()
+
+    monkeypatch.setattr(timing, "RESULTS", tmp_path)
+    flags = f"auto dense --steps 4 --guidance 4 --frames 4 --seeds 2 --picture {tmp_path / 'x.png'}".split()
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "model"), *flags])
+    fidelity.main()
+    auto, dense = json.loads((tmp_path / "fidelity.json").read_text()).values()
+    assert (dense["PSNR"], dense["SSIM"], dense["keys"]) == (math.inf, 1, 1)
+    assert 20 < auto["worst PSNR"] <= auto["PSNR"] < math.inf and 0.2 < auto["keys"] < 0.3
+    with Image.open(tmp_path / "x.png") as image:
+        assert image.height == 2 * 2 * footage.SIDE
+
+
+def test_psnr_and_ssim_of_known_videos():
+    grey = torch.full((1, 3, 2, 8, 8), 0.5)
+    assert fidelity.psnr(grey + 0.1, grey).item() == pytest.approx(20, abs=1e-4)
+    assert fidelity.ssim(grey + 0.1, grey).item() == pytest.approx((0.6 + 1e-4) / (0.61 + 1e-4))
+    stripes = grey + 0.1 * (-1) ** torch.arange(8)
+    assert fidelity.ssim(1 - stripes, stripes).item() == pytest.approx((9e-4 - 0.02) / (9e-4 + 0.02), abs=2e-3)

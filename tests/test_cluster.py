@@ -38,9 +38,10 @@ def assert_best_are_kept(scores, keep, count, shared):
         assert (scores.where(keep, math.inf).amin(1) >= 0.98 * scores.where(~keep, 0).amax(1)).all()
 
 
-def check(tensors, grid, key_grid=None, key_mask=None, sparsity=0.5, block=64, fill="centroids"):
+def check(tensors, grid, key_grid=None, key_mask=None, sparsity=0.5, block=64, fill="centroids", budget="head"):
     q, k, _ = tensors
-    layer = partial(cluster(sparsity=sparsity, block=block, fill=fill), grid=grid, key_grid=key_grid, key_mask=key_mask)
+    variant = cluster(sparsity=sparsity, block=block, fill=fill, budget=budget)
+    layer = partial(variant, grid=grid, key_grid=key_grid, key_mask=key_mask)
     choice = cluster_oracle.choice_of(layer, tensors, grid)
     valid = k.new_ones(k.shape[:2], dtype=torch.bool) if key_mask is None else key_mask
     options = choice, block, valid, valid if key_grid is None else q.new_ones(q.shape[:2], dtype=torch.bool)
@@ -50,8 +51,10 @@ def check(tensors, grid, key_grid=None, key_mask=None, sparsity=0.5, block=64, f
     count = max(rows, int((1 - sparsity) * rows * columns)) if fill else max(1, int((1 - sparsity) * columns))
     if sparsity and columns > 1:
         scores = cluster_oracle.scores(*tensors, *options, by_risk=bool(fill))
-        for head in zip(*(x[:, :, :rows, :columns].flatten(0, 1) for x in (scores, choice.keep)), strict=True):
-            assert_best_are_kept(*head, count, shared=bool(fill))
+        heads = q.shape[2] if budget == "call" else 1  # that share a budget
+        tables = (x[:, :, :rows, :columns].reshape(-1, heads * rows, columns) for x in (scores, choice.keep))
+        for contest in zip(*tables, strict=True):
+            assert_best_are_kept(*contest, heads * count, shared=bool(fill))
 
     if fill:
         assert_matches(layer, lambda *x: cluster_oracle.attention(*x, *options), tensors)
@@ -62,6 +65,15 @@ def check(tensors, grid, key_grid=None, key_mask=None, sparsity=0.5, block=64, f
 def test_context_a_mask_and_groups(device):
     key_mask = torch.rand(2, 160, generator=torch.Generator().manual_seed(4)) < 0.8
     check(inputs(device, 160, batch=2, key_heads=1), Grid(3, 7, 7, start=9), key_mask=key_mask.to(device))
+
+
+def test_the_heads_of_a_sample_share_one_budget(device):
+    """The first head of the first sample is sharper than the others, and its values larger."""
+    q, k, v = inputs(device, 260, batch=2, size=16, dtype=torch.float32)
+    q[0, :, 0], v[0, :, 0] = 3 * q[0, :, 0], 4 * v[0, :, 0]
+    check([q, k, v], grid := Grid(4, 8, 8, start=2), budget="call")
+    kept = cluster_oracle.choice_of(partial(cluster(sparsity=0.5, budget="call"), grid=grid), [q, k, v], grid).keep
+    assert kept[0, :, :4, :4].sum((1, 2)).tolist() == [12, 4] and kept[1, :, :4, :4].sum() == 16
 
 
 def test_queries_with_a_common_direction(device):
@@ -310,7 +322,13 @@ def test_the_fused_correction_is_the_ridge_fit_of_the_usable_rows(device, size, 
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"block": 32}, "block must be 64"), ({"normalizer": "softpick"}, "unknown key")]
+    ("options", "message"),
+    [
+        ({"block": 32}, "block must be 64"),
+        ({"normalizer": "softpick"}, "unknown key"),
+        ({"budget": "layer"}, "budget: input should be 'head' or 'call'"),
+        *(({"budget": "call", key: x}, "shares out a sparsity") for key, x in [("fill", None), ("max_error", 0.1)]),
+    ],
 )
 def test_refusals(options, message):
     with pytest.raises(vidattn.ConfigError, match=message):

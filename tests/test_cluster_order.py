@@ -253,7 +253,7 @@ def test_directions_equal_their_twin(kernel_device, poison):
     generator = torch.Generator().manual_seed(6)
     roots = torch.randn(2, 3, 40, 40, generator=generator) * torch.tensor([30.0, 0.1])[:, None, None, None]
     covariances, first = roots @ roots.mT, torch.randn(40, tree.FEATURES, generator=generator)
-    found, expected = (torch.empty(2, 3, 40, tree.FEATURES, device=own) for own in (kernel_device, "cpu"))
+    found, expected = (torch.empty(3, 3, 40, tree.FEATURES, device=own) for own in (kernel_device, "cpu"))
     on_device = covariances.to(kernel_device), first.to(kernel_device), found
     run("directions", *on_device)
     eager_order._directions(covariances, first, expected)

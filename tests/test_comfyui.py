@@ -31,9 +31,12 @@ from tests.comfyui_host import (
     host_attention,
     schedule,
 )
+from tests.sharing import watched
 from vidattn import ConfigError, cli
 from vidattn.comfyui import NODE_CLASS_MAPPINGS, patch
 from vidattn.config.reader import presets
+from vidattn.config.rules import load
+from vidattn.config.writer import config_text
 from vidattn.core.context import CURRENT
 from vidattn.variants.registry import VARIANTS
 
@@ -521,3 +524,36 @@ def test_without_triton_the_calls_are_left_to_the_host(caplog, monkeypatch):
     with vidattn.record() as recorded:
         patched(Patcher(), "{type: cluster}").sample(schedule(2))
     assert not recorded and "the kernels need Triton" in caplog.text
+
+
+# Guidance
+
+
+def test_two_forwards_with_the_same_latents_share_and_leave_nothing():
+    model, shape = patched(Patcher(), "{preset: auto, min_tokens: 0}"), (1, 4, 4, 16, 16)
+    passes = [{"text_tokens": 5}, {"text_tokens": 9}, {"text_tokens": 9, "seed": 1}]
+    forward = model.forward
+    model.forward = lambda sigma, options, **inputs: forward(sigma, options, **inputs, **options.get("own", {}))
+    with watched(LAYERS) as seen:
+        model.sample(schedule(3), passes=[{"own": own} for own in passes], shape=shape)
+        assert not seen.bytes()
+    assert seen.pattern() == "-s-" * 3
+
+
+@pytest.mark.parametrize("sampler", [True, False])
+def test_equal_halves_of_a_batch_share(sampler, monkeypatch, caplog):
+    model, randn = patched(Patcher(), "{preset: auto, min_tokens: 0}"), torch.randn
+    monkeypatch.setattr(torch, "randn", lambda size, **options: randn(size, **options)[[0, 0 if len(size) > 3 else 1]])
+    with watched(LAYERS) as seen, torch.no_grad():
+        if sampler:
+            model.sample(shape=(2, 4, 4, 16, 16))
+        else:
+            model.forward(0.5, model.model_options["transformer_options"], shape=(2, 4, 4, 16, 16))
+    assert seen.pattern() == "s"
+    assert ["runs every step as the first" in warning for warning in warnings_in(caplog)] == [True] * (not sampler)
+
+
+def test_the_tooltip_s_example_keeps_all_else_about_auto():
+    example = Node.INPUT_TYPES()["optional"]["config"][1]["tooltip"].partition("such as ")[2].partition(". ")[0]
+    (patch,) = {wrapper.__self__ for wrappers in patched(Patcher(), example).wrappers.values() for wrapper in wrappers}
+    assert config_text(patch.config) == config_text(load("auto", sparsity=0.8))

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 SAMPLE = {
     "sm_80": ["bsa-128", "8bit-128"],
     "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256", "topk-128", "correction-fp32"],
-    "sm_89": ["bsa-64", "8bit-128"],
+    "sm_89": ["bsa-64", "8bit-128", "8bit-guided"],
     "sm_90": [
         "bsa-64",
         "bsa-128",

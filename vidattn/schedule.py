@@ -189,8 +189,10 @@ class LayerSchedule(nn.Module):
     def _attend_in_context(
         self, run: Hashable, step: Step | None, branches: tuple[int, ...], /, *arguments: Any, **options: Any
     ) -> Tensor:
-        if not isinstance(run, Hashable):
-            raise TypeError(f"run must be hashable, such as a number or a name, got {type(run).__name__}")
+        try:
+            hash(run)
+        except TypeError as error:
+            raise TypeError(f"run must be hashable, such as a number or a name: {error}") from None
         runs, layer = self.handle.target
         with in_context(Context(place=runs.place(run, step, layer, branches))):
             return attend(*arguments, **options)

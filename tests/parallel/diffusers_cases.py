@@ -99,9 +99,9 @@ def add(label, sizes, name, method, *arguments, **options):
 
 
 def sparse_call_of(preset):
-    """A preset's top-level variant, with its dense one in the first layer."""
-    rules = load(preset).rules
-    return {"attention": rules[0].attention, "overrides": [{"layers": [0], "attention": rules[1].attention}]}
+    """A preset's variant with a budget for each head, as on one process, and dense attention in the first layer."""
+    first = {"layers": [0], "attention": {"type": "dense", "precision": "auto"}}
+    return {"attention": {**load(preset).rules[0].attention, "budget": "head"}, "overrides": [first]}
 
 
 def two_blocks(model):

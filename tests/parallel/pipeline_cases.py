@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,8 @@ import vidattn
 from tests import pipelines, saved_pipelines
 from tests.parallel.attention_cases import BSA
 from tests.parallel.diffusers_cases import apply_and_enable, assert_close, enable
+from vidattn.config.rules import load
+from vidattn.config.types import Config
 from vidattn.diffusers import loading
 
 CASES = {}
@@ -52,6 +55,25 @@ for way in [
     ("wan_ti2v", "ring", True),
 ]:
     CASES[f"pipeline-{'-'.join(map(str, way))}"] = functools.partial(through_the_pipeline, *way), (2,)
+
+
+def guidance_branches_share(name, method):
+    """Each rank's heads have a budget of their own, and here each rank has one head."""
+    case, size = _build(name), {"height": 128, "width": 256}
+    rules = load("auto", min_tokens=0).rules
+    by_head = Config(tuple(replace(rule, attention={**rule.attention, "budget": "head"}) for rule in rules))
+    vidattn.apply(case.pipe, by_head)
+    wanted = case.generate(**size, num_inference_steps=1)
+    vidattn.apply(case.pipe, min_tokens=0)
+    enable(case.pipe.transformer, method)
+    with vidattn.record() as calls:
+        found = case.generate(**size, num_inference_steps=1)
+    assert [call.shared for call in calls if call.side is None] == [False, False, True, True]
+    assert_close(found, wanted)
+
+
+for method in ("ulysses", "ring"):
+    CASES[f"pipeline-wan-{method}-guidance"] = functools.partial(guidance_branches_share, "wan", method), (2,)
 
 
 @contextlib.contextmanager

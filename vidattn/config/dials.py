@@ -17,10 +17,10 @@ DIALS = *BUDGETS, "min_tokens"
 def with_dials(rules: list[Rule], dials: Mapping[str, Any], place: Place, owner: str) -> list[Rule]:
     """Returns the rules with those of the `DIALS` turned that `dials` holds. `owner` names the config in errors."""
     for name in BUDGETS:
-        if dials.get(name) is not None:
+        if name in dials:
             default = with_budget(rules[0], name, dials[name], place / name, owner)
             rules = [default, *(_no_sparser(rule, default, name) for rule in rules[1:])]
-    if dials.get("min_tokens") is not None:
+    if "min_tokens" in dials:
         count, rules = read_count(dials["min_tokens"], "tokens", place / "min_tokens"), _without_short(rules)
         if count > 1:
             rules.append(Rule({"type": "dense"}, place / "min_tokens", tokens=Lengths(below=count)))

@@ -16,6 +16,7 @@ KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides"
 
 def load(source: Source | Config, **dials: Any) -> Config:
     """Reads a config, turns any `dials`, and checks all that can be checked without a model."""
+    dials = {name: value for name, value in dials.items() if value is not None}
     config = source if isinstance(source, Config) else as_config(*read(source))
     owner = f"the preset {source.strip().lower()}" if _is_preset(source) and isinstance(source, str) else "this config"
     return Config(tuple(with_dials(list(config.rules), dials, Place("apply"), owner))) if dials else config

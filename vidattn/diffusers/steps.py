@@ -137,9 +137,8 @@ class StepTracker:
             fitting = list(_fitting(candidates[number + 1 :], convention, value)) if convention.known else []
             if rivals := [each.schedule for each in fitting if outcome(each) != outcome(progress)]:
                 self.local.doubt = _Doubt([(each, each.steps) for each in (progress.schedule, *rivals) if each])
-            # Requests with one seed start alike, so a forward that may be another run's must share with none.
             unfinished = (each.schedule for each in fitting if each.schedule and each.schedule.steps < each.step.total)
-            return progress._replace(turn=object()) if any(unfinished) else progress
+            return progress._replace(turn=_memory_of(given)) if any(unfinished) else progress
         raise UnknownStep(causes[0])
 
     def _run_at_set_step(self, video: object, candidates: list[Any]) -> Run:
@@ -164,6 +163,15 @@ class StepTracker:
         tracker.__setstate__(self.__getstate__())
         tracker.pipelines = [weakref.ref(memo[id(each())]) for each in self.pipelines if each() and id(each()) in memo]
         return tracker
+
+
+def _memory_of(timestep: Any) -> object:
+    """Returns the turn of a forward that several unfinished schedulers fit: the memory of its timestep.
+
+    They may be one run's, as LTX-2 has one for the audio, and then its branches pass one tensor. Or they are those of
+    requests that take turns, which start alike if they have one seed, but each with a tensor of its own.
+    """
+    return weakref.ref(timestep.untyped_storage()) if type(timestep) is Tensor else object()
 
 
 def _largest(given: Any) -> float | None:

@@ -106,10 +106,10 @@ def _locality_kernel(
             true_sums = tl.where(tiles == tile, true_sum[:, None], true_sums)
             predicted_sums = tl.where(tiles == tile, predicted_sum[:, None], predicted_sums)
         margin = _share(true_sums, 0, rest_weight) - _share(true_sums, 1, rest_weight)
-        margin -= _MIN_RATIO * _share(predicted_sums, 0, rest_weight)
+        margin -= _share(predicted_sums, 0, rest_weight) * _MIN_RATIO
         live &= margin == margin
         margins, counts = margins + tl.where(live, margin, 0.0), counts + live.to(tl.float32)
-    if tl.sum(margins) > _MIN_SHARE * tl.sum(counts):
+    if tl.sum(margins) > tl.sum(counts) * _MIN_SHARE:
         _write(orders[1], unit, tables.key_path, keys.tokens)
         for member in range(queries.group):
             _write(orders[0], unit * queries.group + member, tables.query_path, queries.tokens)

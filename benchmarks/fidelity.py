@@ -1,0 +1,110 @@
+"""How close a config's videos stay to those of dense attention, on the footage model. docs/quality.md has the method.
+
+python -m benchmarks.fidelity WEIGHTS [CONFIG ...] [--picture FILE.png]
+
+WEIGHTS is the folder that `benchmarks.footage_train` wrote. A config is a preset or a file, and runs at any size.
+"""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import Tensor
+from torch.nn import functional as F
+
+import vidattn
+from benchmarks import footage
+from benchmarks.timing import Row, save
+from vidattn.config.rules import load
+
+PICTURED = 1, 2  # seeds
+_WINDOW = 7  # SSIM's, as in scikit-image
+
+
+class Setting(NamedTuple):
+    steps: int
+    guidance: float
+    frames: int
+    seeds: int
+
+    def __str__(self) -> str:
+        guidance = "no guidance" if self.guidance == 1 else f"guidance {self.guidance:g}"
+        return f"{self.steps} steps, {guidance}, {self.frames} frames, {self.seeds} seeds"
+
+
+def psnr(videos: Tensor, dense: Tensor) -> Tensor:
+    """Returns each video's, in dB."""
+    return -10 * (videos - dense).square().flatten(1).mean(1).log10()
+
+
+def ssim(videos: Tensor, dense: Tensor) -> Tensor:
+    """Returns each video's mean over its frames and colours (Wang et al., 2004), with a uniform window."""
+    x, y = (each.flatten(1, 2).double() for each in (videos, dense))
+    mean_x, mean_y, xx, yy, xy = (F.avg_pool2d(each, _WINDOW, 1) for each in (x, y, x * x, y * y, x * y))
+    unbiased = _WINDOW**2 / (_WINDOW**2 - 1)
+    variances, covariance = unbiased * (xx + yy - mean_x**2 - mean_y**2), unbiased * (xy - mean_x * mean_y)
+    brightness = (2 * mean_x * mean_y + 0.01**2) / (mean_x**2 + mean_y**2 + 0.01**2)
+    return (brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)).flatten(1).mean(1)
+
+
+def measure(
+    model: WanTransformer3DModel, configs: Sequence[str], setting: Setting, picture: Path | None = None
+) -> dict[str, Row]:
+    """Returns a row for each config. Keys are the mean share over all calls, less the correction's exact rows."""
+    generate = partial(footage.generate, model, range(setting.seeds), *setting[:3])
+    dense, rows = generate(), {}
+    shown = {"dense": dense}
+    for config in configs:
+        vidattn.apply(model, config, min_tokens=0)
+        with vidattn.record() as recording:
+            shown[name := Path(config).stem] = videos = generate(partial(vidattn.set_step, model))
+        vidattn.remove(model)
+        calls, decibels = [call for call in recording if call.side is None], psnr(videos, dense)
+        rows[f"{name}: {setting}"] = {
+            "PSNR": decibels.mean().item(),
+            "worst PSNR": decibels.min().item(),
+            "SSIM": ssim(videos, dense).mean().item(),
+            "keys": statistics.fmean(call.kept for call in calls),
+            "kernels": sorted({call.kernel for call in calls}),
+        }
+    if picture is not None:
+        seeds = [seed for seed in PICTURED if seed < setting.seeds] or [0]
+        footage.draw([(name, videos[seed]) for seed in seeds for name, videos in shown.items()], picture)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("weights", type=Path)
+    add("configs", nargs="*", default=["auto", "fast", "bounded"])
+    add("--steps", type=int, nargs="+", default=[20, 4])
+    add("--guidance", type=float, nargs="+", default=[4, 1], help="1 is none")
+    add("--frames", type=int, nargs="+", default=[16, 48])
+    add("--seeds", type=int, help="(default: 40, or 24 above 16 frames)")
+    add("--head-dim", type=int, default=footage.HEAD_DIM, help="of the model, if it was trained with another")
+    add("--picture", type=Path, help="a .png of the first setting's videos")
+    args = parser.parse_args()
+    try:
+        for config in args.configs:
+            load(config)
+        model = footage.load(args.weights, args.head_dim).to("cuda" if torch.cuda.is_available() else "cpu")
+    except ValueError as error:
+        parser.error(str(error))
+    settings = [
+        Setting(steps, guidance, frames, args.seeds or (40 if frames <= footage.FRAMES else 24))
+        for frames in args.frames
+        for steps in args.steps
+        for guidance in args.guidance
+    ]
+    for setting in settings:
+        save("fidelity", measure(model, args.configs, setting, args.picture if setting is settings[0] else None))
+
+
+if __name__ == "__main__":
+    main()
