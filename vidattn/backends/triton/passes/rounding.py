@@ -42,7 +42,7 @@ class _Partial(NamedTuple):
     """Each range's result, [B, Hk, ranges, ...]."""
 
     squares: Any  # of the centred keys
-    values: Any
+    outs: Any
     logits: Any
 
 
@@ -115,7 +115,7 @@ def _rounding_kernel(
     if rounding is None:
         place = row * source.ranges + number
         tl.store(partial.squares + place * cfg.HEAD_DIM + dims, square, dims < cfg.HEAD_DIM)
-        tl.store(partial.values + place * cfg.HEAD_DIM_V + value_dims, out, value_dims < cfg.HEAD_DIM_V)
+        tl.store(partial.outs + place * cfg.HEAD_DIM_V + value_dims, out, value_dims < cfg.HEAD_DIM_V)
         tl.store(partial.logits + place, tl.max(tops) + tl.log(total))
     else:
         mean = _vector(moments.value_mean, row, value_dims, cfg.HEAD_DIM_V)

@@ -47,10 +47,17 @@ class _Fit(NamedTuple):
 
 
 @triton.jit
+def _kept(x: tl.tensor, usable: tl.tensor) -> tl.tensor:
+    """Zeroes the rows where `usable` is 0. A mask by row on a product's operand would fail to compile."""
+    x *= usable
+    return tl.where(x == x, x, 0.0)
+
+
+@triton.jit
 def _load_probes(
     out: Rows, exact: Rows, probes: _Probes, unit: tl.tensor, places: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
 ) -> tuple[Any, ...]:
-    """Returns which of some rows are usable, their sparse output, and these columns of it and of its error."""
+    """Returns 1 for the usable of some rows, their sparse output, and these columns of it and of its error."""
     batch, head, dims = unit // probes.heads, unit % probes.heads, tl.arange(0, cfg.BLOCK_D)
     tokens, usable = tl.load(probes.rows + places), places < _ROWS
     if probes.mask is not None:
@@ -60,8 +67,8 @@ def _load_probes(
     own_found = load_rows(out, batch, head, tokens, usable, columns, cfg.HEAD_DIM).to(tl.float32)
     own_errors = load_rows(exact, batch, head, places, usable, columns, cfg.HEAD_DIM).to(tl.float32) - own_found
     finite = tl.min((tl.abs(found + wanted) < float("inf")).to(tl.int32), 1) > 0
-    usable = (usable & finite)[:, None]
-    return usable, tl.where(usable, found, 0.0), tl.where(usable, own_found, 0.0), tl.where(usable, own_errors, 0.0)
+    shares = (usable & finite).to(tl.float32)[:, None]
+    return shares, _kept(found, shares), _kept(own_found, shares), _kept(own_errors, shares)
 
 
 @triton.jit
@@ -78,7 +85,7 @@ def _products_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl
     counts = tl.zeros([_SUM_ROWS, 1], tl.float32)
     for first in range(0, _ROWS, _SUM_ROWS):
         usable, found, own_found, own_errors = _load_probes(out, exact, probes, unit, first + within, columns, cfg)
-        sums, squares, counts = sums + found, squares + found * found, counts + usable.to(tl.float32)
+        sums, squares, counts = sums + found, squares + found * found, counts + usable
         own_sums, error_sums = own_sums + own_found, error_sums + own_errors
     count = tl.maximum(tl.sum(counts), 1.0)
     mean, own_mean = tl.sum(sums, 0) / count, tl.sum(own_sums, 0) / count
@@ -90,7 +97,7 @@ def _products_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl
     gram, right = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32), tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
     for first in range(0, _ROWS, _SUM_ROWS):
         usable, found, own_found, own_errors = _load_probes(out, exact, probes, unit, first + within, columns, cfg)
-        centred = tl.where(usable, found - mean[None, :], 0.0).T
+        centred = ((found - mean[None, :]) * usable).T
         gram = tl.dot(centred, own_found - own_mean[None, :], gram, input_precision=cfg.FP32_PRECISION)
         right = tl.dot(centred, own_errors, right, input_precision=cfg.FP32_PRECISION)
     places = fit.system + (unit * 2 * cfg.BLOCK_D + dims)[:, None] * cfg.BLOCK_D + columns[None, :]
@@ -116,8 +123,8 @@ def _solve_kernel(fit: _Fit, cfg: tl.constexpr) -> None:
             if side == 0:  # The pivot's columns are finished, and make room for those of the inverse.
                 rows, cleared = tl.where(is_own[None, :], identity.T, rows), cleared | is_own[None, :]
             places = matrix + dims[:, None] * size + dims[None, :]
-            rows = tl.dot(inverse, rows, input_precision="ieee")
-            updated = tl.dot(factors, rows, tl.where(cleared, 0.0, tl.load(places)), input_precision="ieee")
+            rows = tl.dot(inverse, rows, input_precision=cfg.FP32_PRECISION)
+            updated = tl.dot(factors, rows, tl.where(cleared, 0.0, tl.load(places)), input_precision=cfg.FP32_PRECISION)
             tl.debug_barrier()
             tl.store(places, updated)
         tl.debug_barrier()
@@ -140,13 +147,13 @@ def _trial_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.co
     for first in range(0, size, cfg.BLOCK_N):
         inner = first + tl.arange(0, cfg.BLOCK_N)
         part = load_rows(out, unit // probes.heads, unit % probes.heads, tokens, tokens >= 0, inner, cfg.HEAD_DIM)
-        part = tl.where(usable, part.to(tl.float32) - tl.load(means + inner)[None, :], 0.0)
+        part = _kept(part.to(tl.float32) - tl.load(means + inner)[None, :], usable)
         inverse = fit.system + (unit * 2 * size + inner)[:, None] * size + dims[None, :]
-        spread = tl.dot(part, tl.load(inverse), spread, input_precision="ieee")
-        predicted = tl.dot(part, tl.load(inverse + size * size), predicted, input_precision="ieee")
+        spread = tl.dot(part, tl.load(inverse), spread, input_precision=cfg.FP32_PRECISION)
+        predicted = tl.dot(part, tl.load(inverse + size * size), predicted, input_precision=cfg.FP32_PRECISION)
     leverage = 1.0 / tl.load(fit.counts + unit) + tl.sum(spread * (found - tl.load(means + dims)[None, :]), 1)[:, None]
     predicted += tl.load(means + size + dims)[None, :]
-    left_out = tl.where(usable, (predicted - leverage * errors) / tl.maximum(1.0 - leverage, _MIN_REST), 0.0)
+    left_out = usable * (predicted - leverage * errors) / tl.maximum(1.0 - leverage, _MIN_REST)
     tl.store(fit.trials + 2 * tl.program_id(0), tl.sum(left_out * errors))
     tl.store(fit.trials + 2 * tl.program_id(0) + 1, tl.sum(left_out * left_out))
 
