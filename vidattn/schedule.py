@@ -17,7 +17,7 @@ from vidattn.core.checks import as_count, check_tensor
 from vidattn.core.context import CURRENT, Context, Numbers, in_context
 from vidattn.core.handles import Handle
 from vidattn.core.runs import Runs, Step
-from vidattn.core.torch_internals import never_compiled
+from vidattn.core.torch_internals import constant_while_compiling, never_compiled
 from vidattn.recording.calls import sees_calls
 from vidattn.recording.entries import Label, Site
 from vidattn.recording.state import at_site
@@ -93,6 +93,11 @@ def _as_branches(branch: Any) -> tuple[int, ...]:
             f"got {branch!r}"
         )
     return numbers
+
+
+@constant_while_compiling
+def _number_of(name: str) -> int:
+    return hash(name)
 
 
 class LayerSchedule(nn.Module):
@@ -177,7 +182,7 @@ class LayerSchedule(nn.Module):
             return attend(*arguments, **options)
         if not torch.compiler.is_compiling() or not (run is None or isinstance(run, int | str)):
             return self._attend_in_context(run, step, branches, *arguments, **options)
-        key = 0 if run is None else run if isinstance(run, int) else hash(run)
+        key = 0 if run is None else run if isinstance(run, int) else _number_of(run)
         bits = sum([2**number for number in branches])
         CURRENT.numbers = Numbers(self.handle.tensor, run is not None, key, *(step or (0, 0)), bits)
         try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import SymInt
 
 from vidattn.core.scalars import plain_numbers
+from vidattn.core.torch_internals import constant_while_compiling
 
 _LONG_PROMPT = 512  # tokens
 
@@ -69,6 +70,7 @@ def _looks_like_video(tokens: int, grid: Grid) -> bool:
     return whole_frames & (over_video | over_prompt) | over_video & over_prompt
 
 
+@constant_while_compiling
 def _warn_of_key_grid() -> None:
     warnings.warn(
         "k has more tokens than q, and they look like video, but there is no key_grid: every key outside `grid` "
@@ -76,11 +78,6 @@ def _warn_of_key_grid() -> None:
         "context.",
         stacklevel=3,
     )
-
-
-# torch.compile then calls it while it traces, and does not break the graph. `torch.compiler.assume_constant_result`
-# sets the same mark, but would import the compiler with this package.
-vars(_warn_of_key_grid)["_dynamo_marked_constant"] = True
 
 
 def or_whole(grid: Grid | None, length: int) -> Grid:

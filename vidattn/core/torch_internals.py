@@ -115,6 +115,15 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, torch._disable_dynamo(function))
 
 
+def constant_while_compiling(function: Function) -> Function:
+    """Makes torch.compile call `function` while it traces, with no graph break.
+
+    `torch.compiler.assume_constant_result` sets the same mark, but would import the compiler with this package.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def not_compiled_alone(function: Function) -> Function:
     """Keeps torch.compile from starting a graph at `function`. It still compiles its callees, and may inline it."""
     from torch._dynamo.eval_frame import skip_code
