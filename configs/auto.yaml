@@ -5,4 +5,4 @@ warmup:
   - {first: 10%, sparsity: 0.49}
 overrides:
   - {pairs: {below: 100_000_000}, attention: {type: dense}}
-  - {tokens: {below: 2000}, attention: {type: dense}}
+  - {tokens: {below: 4000}, attention: {type: dense}}

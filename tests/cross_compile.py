@@ -107,7 +107,8 @@ def guided(size, dtype=torch.bfloat16, **options):
     schedule = vidattn.AttentionSchedule({"type": "cluster", "block": 64, **options}, layers=1)
     for batch, branch in ((2, (0, 1)), (1, 2)):
         tensors = (torch.zeros(batch, 1100, heads, size, dtype=dtype) for heads in (2, 1, 1))
-        schedule(*tensors, step=0, steps=2, branch=branch, grid=(4, 16, 16))
+        with override(key_splits=2):
+            schedule(*tensors, step=0, steps=2, branch=branch, grid=(4, 16, 16))
 
 
 def masked(layer):

@@ -117,7 +117,7 @@ def test_cluster_leaves_little_to_pytorch(launches, options):
     with override(backend="triton", architecture="sm90"):
         vidattn.build({"type": "cluster", **options})(*inputs("cpu", LENGTH), grid=GRID)
     assert (
-        len(launches) <= (25 if options.get("correction") else 24)
+        len(launches) <= (26 if options.get("correction") else 24)
         and sum(name.startswith("aten::") for name in launches) <= 6
     )
 

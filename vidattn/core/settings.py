@@ -12,6 +12,7 @@ class Settings(NamedTuple):
     architecture: str | None = None  # whose kernels and tiles to take, such as "sm89"
     wave: int | None = None  # the blocks that run at one time, for the rotation of their lists
     segments: int | None = None  # of a head's queries, in Hopper's block-sparse backward pass
+    key_splits: int | None = None  # of a call with few queries, where it may be split
     table_size: int | None = None  # the entries of any table that is worked through in slabs
     token_scratch_bytes: int = 3 * 2**29  # for the partial results of the per-token kernels
     token_split_rows: int = 2048  # A key tile that more queries chose is split among programs.

@@ -86,7 +86,9 @@ def tile_arguments(
     count = cdiv(keys if over_keys else slots, outer) + sequences
     left, right = (queries + keys if n < 0 else min(n, queries + keys) for n in (band.left, band.right))
     key_slots = 0 if tables.key_valid is None else tables.key_valid.shape[2]
-    sizes = Sizes(count, heads, heads // key_heads, queries, slots, keys, key_slots, left, right, sequences)
+    sizes = Sizes(
+        count, heads, heads // key_heads, queries, slots, keys, key_slots, left, right, sequences, band.splits
+    )
     cfg = kernel_config(
         BLOCK_M=tiles.block_m,
         BLOCK_N=tiles.block_n,
@@ -109,6 +111,7 @@ def tile_arguments(
         PAIRS=gathers and isinstance(layout, Blocks) and over_keys,
         FILL_GROUP=fill_group,
         QUANT_BLOCK=min(key_block, MAX_QUANT_BLOCK) if eight_bit else 0,
+        SPLIT=band.splits > 1,
         VARLEN=sequences > 0,
         KEY_MASK=tables.key_valid is not None,
         WINDOW=band.left >= 0 or band.right >= 0,

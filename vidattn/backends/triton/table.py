@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton import gpu
+from vidattn.backends.triton import gpu, key_splits
 from vidattn.backends.triton.arguments import query_slots
 from vidattn.backends.triton.memory import fits_tma
 from vidattn.backends.triton.tiles import padded_head_dim
@@ -117,7 +117,12 @@ def _module(kernel: Kernel) -> Any:
 
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output) -> str:
     kernel = choose(FORWARD, features_of(q, v, params, (k, v)))
-    _module(kernel).forward(plan, q, k, v, params, into)
+    if isinstance(band := params.layout, Band) and (splits := key_splits.count_splits(plan, q, k, band)) > 1:
+        q, parts = key_splits.repeated(plan, q, into, splits)
+        _module(kernel).forward(plan, q, k, v, params._replace(layout=band._replace(splits=splits)), parts)
+        key_splits.join(plan, parts, into)
+    else:
+        _module(kernel).forward(plan, q, k, v, params, into)
     return kernel.name
 
 

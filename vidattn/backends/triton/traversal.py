@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     left: int
     right: int
     sequences: int
+    splits: int
 
 
 class Tables(NamedTuple):
@@ -142,6 +143,11 @@ def _band(work: WorkTile, sizes: Sizes, cfg: tl.constexpr) -> InnerLoop:
     end = (tl.maximum(tl.minimum(high + cfg.BLOCK_OUTER - 1, other), 0) + cfg.BLOCK_INNER - 1) // cfg.BLOCK_INNER
     inner_start = (tl.maximum(low + cfg.BLOCK_OUTER - 1, 0) + cfg.BLOCK_INNER - 1) // cfg.BLOCK_INNER
     inner_end = tl.maximum(tl.minimum(high, other), 0) // cfg.BLOCK_INNER
+    if cfg.SPLIT:
+        share = tl.cdiv(end, sizes.splits)
+        start = work.first // (length // sizes.splits) * share
+        end = tl.minimum(end, start + share)
+        inner_start, inner_end = start, tl.minimum(inner_end, end)
     steps = tl.where(work.first < length, tl.maximum(end - start, 0), 0)
     inner = tl.minimum(tl.maximum(inner_end - inner_start, 0), steps)
     if cfg.KEY_MASK and not cfg.OVER_KEYS:

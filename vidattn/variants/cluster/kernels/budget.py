@@ -1,7 +1,7 @@
 """Spends a head's budget on its best pairs of blocks, whichever query blocks they belong to.
 
 It is a radix select on a score's two digits, its exponent and its mantissa. A head is cut into parts, one for each
-program. Two launches count the digits in each part, and a third marks the pairs.
+program. Two launches count the digits, and a third marks the pairs.
 """
 
 from typing import Any, NamedTuple
@@ -18,8 +18,9 @@ from vidattn.core.order import cdiv
 from vidattn.variants.cluster.centroids import NEVER, SCORE_CHUNK
 
 _NEVER, _CHUNK = map(tl.constexpr, (NEVER, SCORE_CHUNK))
-_EXPONENTS, _MANTISSAS, _ROWS = map(tl.constexpr, (256, 128, 32))
+_EXPONENTS, _MANTISSAS = tl.constexpr(256), tl.constexpr(128)
 _PROGRAMS = 512  # about as many as a large GPU runs at one time
+_MAX_PARTS = tl.constexpr(_PROGRAMS)
 
 
 class _Budget(NamedTuple):
@@ -30,8 +31,8 @@ class _Budget(NamedTuple):
     part_chunks: int
     pairs: int  # to keep
     head_pairs: Any  # one for each head, in place of `pairs`, or None
-    exponents: Any  # each part's histogram
-    mantissas: Any  # that of the scores which have the exponent of the lowest one to keep
+    totals: Any  # int64, zeroed: each head's counts of exponents, then of mantissas within the lowest one to keep
+    mantissas: Any  # each part's own histogram of those
 
 
 class _Part(NamedTuple):
@@ -58,25 +59,22 @@ def _own_part(budget: _Budget) -> _Part:
 
 
 @triton.jit
-def _choose_digit(
-    table: tl.tensor, bins: tl.constexpr, parts: tl.tensor, part: _Part, wanted: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the digit of the score of rank `wanted`, its rank within that digit, and the earlier parts' count."""
-    digits, sums, earlier = tl.arange(0, bins), tl.zeros([bins], tl.int64), tl.zeros([bins], tl.int64)
-    for first in range(0, parts, _ROWS):
-        rows = first + tl.arange(0, _ROWS)[:, None]
-        counts = tl.load(table + (part.head * parts + rows) * bins + digits[None, :], rows < parts, other=0)
-        sums += tl.sum(counts.to(tl.int64), 0)
-        earlier += tl.sum(tl.where(rows < part.number, counts, 0).to(tl.int64), 0)
-    above = tl.sum(sums) - tl.cumsum(sums)
-    digit = tl.min(tl.where(above < wanted, digits, bins - 1))
-    return digit, wanted - tl.sum(tl.where(digits > digit, sums, 0)), tl.sum(tl.where(digits == digit, earlier, 0))
+def _totals(budget: _Budget, part: _Part, first: tl.constexpr, bins: tl.constexpr) -> tl.tensor:
+    return budget.totals + part.head * (_EXPONENTS + _MANTISSAS) + first + tl.arange(0, bins)
 
 
 @triton.jit
-def _choose_exponent(budget: _Budget, part: _Part) -> tuple[tl.tensor, ...]:
+def _choose_digit(histogram: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the digit of the score of rank `wanted`, and its rank within that digit."""
+    digits, above = tl.arange(0, histogram.shape[0]), tl.sum(histogram) - tl.cumsum(histogram)
+    digit = tl.min(tl.where(above < wanted, digits, tl.max(digits)))
+    return digit, wanted - tl.sum(tl.where(digits > digit, histogram, 0))
+
+
+@triton.jit
+def _choose_exponent(budget: _Budget, part: _Part) -> tuple[tl.tensor, tl.tensor]:
     wanted = budget.pairs if budget.head_pairs is None else tl.load(budget.head_pairs + part.head)
-    return _choose_digit(budget.exponents, _EXPONENTS, budget.parts, part, wanted)
+    return _choose_digit(tl.load(_totals(budget, part, 0, _EXPONENTS)), wanted)
 
 
 @triton.jit
@@ -84,7 +82,7 @@ def _count_exponents_kernel(budget: _Budget) -> None:
     part, counts = _own_part(budget), tl.zeros([_EXPONENTS], tl.int32)
     for first in range(0, part.size, _CHUNK):
         counts += tl.histogram(load_chunk(part.scores, part.size, first) >> 7, _EXPONENTS)
-    tl.store(budget.exponents + tl.program_id(0) * _EXPONENTS + tl.arange(0, _EXPONENTS), counts)
+    tl.atomic_add(_totals(budget, part, 0, _EXPONENTS), counts.to(tl.int64), counts > 0, sem="relaxed")
 
 
 @triton.jit
@@ -95,13 +93,17 @@ def _count_mantissas_kernel(budget: _Budget) -> None:
         chunk = load_chunk(part.scores, part.size, first)
         counts += tl.histogram(chunk & (_MANTISSAS - 1), _MANTISSAS, chunk >> 7 == exponent)
     tl.store(budget.mantissas + tl.program_id(0) * _MANTISSAS + tl.arange(0, _MANTISSAS), counts)
+    tl.atomic_add(_totals(budget, part, _EXPONENTS, _MANTISSAS), counts.to(tl.int64), counts > 0, sem="relaxed")
 
 
 @triton.jit
 def _keep_best_kernel(budget: _Budget, keep: tl.tensor) -> None:
     part = _own_part(budget)
-    exponent, wanted, _ = _choose_exponent(budget, part)
-    mantissa, wanted, earlier = _choose_digit(budget.mantissas, _MANTISSAS, budget.parts, part, wanted)
+    exponent, wanted = _choose_exponent(budget, part)
+    mantissa, wanted = _choose_digit(tl.load(_totals(budget, part, _EXPONENTS, _MANTISSAS)), wanted)
+    parts = tl.arange(0, _MAX_PARTS)
+    ties_by_part = budget.mantissas + (part.head * budget.parts + parts) * _MANTISSAS + mantissa
+    earlier = tl.sum(tl.load(ties_by_part, parts < part.number, other=0).to(tl.int64))
     limit = exponent * _MANTISSAS + mantissa
     room = tl.where(limit == _NEVER, 0, wanted - earlier)  # for scores that equal the limit
     for first in range(0, part.size, _CHUNK):
@@ -123,11 +125,12 @@ def head_stride(scores: Tensor) -> Stride:
 def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
     heads, size = keep.shape[:2].numel(), keep.shape[2:].numel()
     chunks = cdiv(size, SCORE_CHUNK)
-    part_chunks = cdiv(chunks, max(1, (settings.current().table_size or _PROGRAMS) // heads))
+    part_chunks = cdiv(chunks, max(1, min(settings.current().table_size or _PROGRAMS, _PROGRAMS) // heads))
     parts = cdiv(chunks, part_chunks)
-    tables = (plan.empty((heads, parts, bins.value), torch.int32) for bins in (_EXPONENTS, _MANTISSAS))
-    counts = (0, count) if isinstance(count, Tensor) else (count, None)
-    budget = _Budget(scores, head_stride(scores), size, parts, part_chunks, *counts, *tables)
+    totals = plan.zeros((heads, _EXPONENTS.value + _MANTISSAS.value), torch.int64)
+    mantissas = plan.empty((heads, parts, _MANTISSAS.value), torch.int32)
+    pairs, head_pairs = (0, count) if isinstance(count, Tensor) else (count, None)
+    budget = _Budget(scores, head_stride(scores), size, parts, part_chunks, pairs, head_pairs, totals, mantissas)
     launch(plan, _count_exponents_kernel, heads * parts, budget, num_warps=8)
     launch(plan, _count_mantissas_kernel, heads * parts, budget, num_warps=8)
     launch(plan, _keep_best_kernel, heads * parts, budget, keep, num_warps=8)

@@ -19,7 +19,7 @@ from vidattn.variants.cluster.kernels.features import whitening
 
 _ROWS, _RIDGE, _NOISE = map(tl.constexpr, (correction.EXACT_ROWS, correction.RIDGE, correction.NOISE))
 _MIN_REST, _MIN_SIZE = tl.constexpr(correction.MIN_REST), tl.constexpr(correction.MIN_SIZE)
-_SUM_ROWS, _TRUST_ROWS, _APPLY_ROWS = map(tl.constexpr, (64, 32, 128))
+_SUM_ROWS, _TRUST_ROWS, _APPLY_ROWS = map(tl.constexpr, (64, 32, 64))
 _TRUST_PARTS, _PIVOT = tl.constexpr(correction.EXACT_ROWS // _TRUST_ROWS.value), tl.constexpr(tree.FEATURES)
 
 
@@ -187,7 +187,7 @@ def _apply_kernel(video: Rows, fit: _Fit, length: tl.tensor, heads: tl.tensor, c
 def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> None:
     batch, _, heads, size = out.shape
     units, width, item_size = batch * heads, padded_head_dim(size), out.element_size()
-    columns, depth = min(width, 32), min(width, 64 if item_size == 2 else 32)
+    columns, depth = min(width, 32), min(width, 128 if item_size == 2 else 32)
     precisions = {"INPUT_PRECISION": dot_precision(item_size), "FP32_PRECISION": dot_precision(4)}
     cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_N=columns, BLOCK_K=depth, **precisions)
 
@@ -202,4 +202,4 @@ def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, qu
     launch(plan, _solve_kernel, units, fit, cfg, num_warps=8, num_stages=1)
     launch(plan, _trial_kernel, units * _TRUST_PARTS.value, *probes, fit, cfg, num_warps=8, num_stages=1)
     video, programs = rows_of(out.narrow(1, grid.start, grid.tokens)), units * cdiv(grid.tokens, _APPLY_ROWS.value)
-    launch(plan, _apply_kernel, programs, video, fit, grid.tokens, heads, cfg, num_warps=8, num_stages=2)
+    launch(plan, _apply_kernel, programs, video, fit, grid.tokens, heads, cfg, num_warps=4, num_stages=1)
