@@ -27,7 +27,8 @@ from torch import Tensor
 import vidattn
 from benchmarks import quality, tune
 from benchmarks.timing import by_turns, milliseconds, random_inputs, require_gpu, save
-from vidattn.config.reader import presets
+from vidattn.config import rules
+from vidattn.config.writer import config_text
 from vidattn.core.order import cdiv
 from vidattn.ops import cache
 from vidattn.tuning.calibrator import Calibrator
@@ -106,8 +107,7 @@ def times(args: argparse.Namespace) -> None:
 
 def any_size(preset: str, factor: float = 1) -> Config:
     """Returns a preset without its size rules, in the inputs' dtype, and with its bounds times `factor`."""
-    config = yaml.safe_load(presets()[preset].read_text(encoding="utf-8"))
-    config["overrides"] = [rule for rule in config["overrides"] if "tokens" not in rule]
+    config = yaml.safe_load(config_text(rules.load(preset, min_tokens=0)))
     for rule in (config, *config["overrides"]):
         rule["attention"].pop("precision", None)
         if "max_error" in rule["attention"]:

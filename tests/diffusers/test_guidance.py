@@ -86,7 +86,9 @@ def test_the_default_shares_wherever_a_pipeline_repeats_its_latents(name):
 
 @pytest.mark.parametrize("name", ["wan", "cogvideox", "hunyuan", "mochi"])
 def test_a_batch_gives_what_two_forwards_give(name):
+    """On a CPU: a GPU rounds the projections of another batch size differently, which is enough to change an order."""
     model, inputs = bare(name)
+    model, inputs = model.cpu(), {key: x.cpu() if torch.is_tensor(x) else x for key, x in inputs.items()}
     inputs |= {key: inputs[key][[0, 0]] for key in ("hidden_states", "timestep")}
     samples = [{key: x[[n]] if torch.is_tensor(x) and len(x) == 2 else x for key, x in inputs.items()} for n in (0, 1)]
     unshared = run(model, samples[1])
@@ -252,7 +254,7 @@ def test_inductor_shares(mode):
 @pytest.mark.gpu
 def test_only_a_forward_with_something_to_compare_waits_for_the_gpu():
     model, inputs = bare()
-    inputs = {key: x[:1] for key, x in inputs.items()}
+    inputs = {key: x[:1] if torch.is_tensor(x) else x for key, x in inputs.items()}
     vidattn.set_step(model, 0, 4)
     run(model, inputs), run(model, inputs)
     vidattn.set_step(model, 1, 4)
