@@ -163,15 +163,25 @@ def test_cluster(device):
     assert 0 < error(eight_bit(type="cluster")(*tensors), vidattn.build({"type": "cluster"})(*tensors)) < BOUND
 
 
+def to_as_on_ada(x, *arguments, **options):
+    """For sm89, Triton casts fp32 to fp8 by way of fp16, which it cuts short. So near ties round the other way."""
+    if arguments == (torch.float8_e4m3fn,):
+        x = (x.view(torch.int32) & -(2**13)).view(torch.float32)
+    return torch._C.TensorBase.to(x, *arguments, **options)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("device", ["sm89", "native"], indirect=True)  # those with P.V in fp8
-def test_the_kernels_round_as_their_twin(device):
+@pytest.mark.parametrize(  # those with P.V in fp8
+    ("device", "to"), [("sm89", to_as_on_ada), ("native", torch.Tensor.to)], indirect=["device"], ids=["sm89", "native"]
+)
+def test_the_kernels_round_as_their_twin(device, to, monkeypatch):
     """Only the weights round apart, as the tiles differ in length. Here each has a key with the row's maximum."""
     q, k, v = inputs(device, 256, heads=1, size=128)
     q[..., 0], k[..., 0] = 8, 0
     k[:, ::32] = 0
     k[:, ::32, :, 0] = 8
     found = eight_bit(type="dense")(q, k, v)
+    monkeypatch.setattr(torch.Tensor, "to", to)
     with override(backend="eager"):
         twin = eight_bit(type="dense")(q, k, v)
     assert error(found, twin) < error(twin, oracle.attention(q.double(), k.double(), v.double())) / 5
