@@ -7,6 +7,7 @@ import yaml
 import vidattn
 from tests import tiny_models
 from tests.test_schema import VALIDATOR
+from tests.tiny_pipelines import PIPELINES
 from vidattn import AttentionSchedule, ConfigError
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
@@ -101,7 +102,39 @@ def test_a_warm_up_of_one_s_own():
     stages = [{"first": 3, "sparsity": "70%"}, {"first": "1%", "sparsity": 0.2}]
     VALIDATOR.validate(data := {"attention": {"type": "cluster", "sparsity": 0.9}, "warmup": stages})
     assert budgets(data, 4) == [0.2, 0.7, 0.7, 0.9]
+    assert budgets(data | {"warmup": stages[::-1]}, 4) == [0.2, 0.7, 0.7, 0.9]
     assert budgets({"preset": "auto", "warmup": []}, 2) == [0.86] * 2
+    assert budgets({"preset": "auto", "warmup": [{"first": 0, "sparsity": 0}]}, 2) == [0.86] * 2
+    assert budgets({"preset": "auto", "warmup": None}) == budgets("auto")
+
+
+def test_a_preset_s_warm_up_follows_another_attention():
+    data = {"preset": "auto", "attention": {"type": "bsa", "sparsity": 0.6}}
+    assert budgets_of(data) == [("bsa", 0.49), ("bsa", 0.6), ("bsa", 0.6)]
+    assert budgets_of(data | {"attention": "dense"}) == [("dense", None)] * 3
+    assert budgets_of(data | {"preset": "bsa-warmup"}) == [("dense", None), ("bsa", 0.6), ("bsa", 0.6)]
+
+
+def budgets_of(config, transformer=None):
+    layer = AttentionSchedule(config, layers=3)[1]
+    variants = [layer.choose(Step(n, 10), transformer).variant(LONG, LONG) for n in (0, 2, 9)]
+    return [(x._type_name(), getattr(getattr(x, "selection", None), "sparsity", None)) for x in variants]
+
+
+def test_a_dial_finds_the_late_steps_in_an_override():
+    late = {"steps": {"from": "50%"}, "attention": {"type": "cluster", "sparsity": 0.9}}
+    data = {"attention": {"type": "cluster", "sparsity": 0.5}, "overrides": [late]}
+    assert [budgets(load(data, sparsity=x), 2) for x in (0.7, 0.3)] == [[0.5, 0.7], [0.3, 0.3]]
+
+
+def test_dials_turn_each_transformer_of_a_saved_folder(tmp_path):
+    pipe = PIPELINES["wan_22"]()[0]
+    vidattn.apply(pipe.transformer, "auto"), vidattn.apply(pipe.transformer_2, "fast")
+    vidattn.save(pipe, tmp_path)
+    vidattn.apply(pipe, tmp_path, sparsity=0.7, min_tokens=0)
+    for model, first in ((pipe.transformer, 0.49), (pipe.transformer_2, 0.65)):
+        assert budgets(config := installation_of(model).config, 4) == [first, 0.7, 0.7, 0.7]
+        assert not isinstance(variant(config, queries=5), Dense)
 
 
 @pytest.mark.parametrize("preset", ["fast", "bounded", "wan", "hunyuan", "cogvideox", "ltx"])

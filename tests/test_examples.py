@@ -194,11 +194,11 @@ def test_compare_writes_both_videos_side_by_side(demo_folder, tmp_path, capsys):
     run(generate, "--model", demo_folder, "--compare", "--steps", 5, "--frames", 6, "--output", output)
     printed = capsys.readouterr().out
     assert figure("dense:", printed) > 0 and figure("auto-any-size:", printed) > 0
-    assert "Blocks kept" in printed and "\nsdpa " in printed
+    assert "Blocks kept" in printed and "(exact rows)" in printed
     assert 10 < figure("PSNR", printed) < np.inf
     table = output.with_name("demo.errors.txt").read_text()
     assert table in printed
-    assert re.search(rf"\nattention +cluster +{KERNEL} +4 +384 .*\n+Worst layers.*\n1 ", table, re.S)
+    assert re.search(rf"\nattention +cluster +{KERNEL} +6 +384 .*\n+Worst layers.*\n[01] ", table, re.S)
     with Image.open(output.with_name("demo.errors.png")) as picture:
         assert picture.format == "PNG"
     frames, _, width, _ = read_mp4(output).shape

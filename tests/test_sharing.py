@@ -1,6 +1,7 @@
 """Guidance branches share `cluster`'s choices: the op, and `AttentionSchedule` as its host."""
 
 import copy
+import itertools
 import pickle
 import threading
 from functools import partial
@@ -190,6 +191,18 @@ def test_nothing_else_shares(change):
     attend(*first, layer=0, branch=0)
     found = attend(*second, **{"layer": 0, "branch": 1} | change)
     assert torch.equal(found, vidattn.build(CLUSTER)(*second, grid=GRID))
+
+
+@pytest.mark.parametrize(
+    "steps", [[{"step": 0}, {"step": 1}], [{"step": None, "steps": None}] * 2], ids=["0 1", "none"]
+)
+@pytest.mark.parametrize(("order", "shared"), [((0, 1, 0, 1), "-s-s"), ((0, 0, 1, 1), "----")])
+def test_two_windows_of_a_step_never_share(order, shared, steps):
+    attend, tensors = schedule(layers=2), branches(1)[0]
+    with watched(layers=2) as seen:
+        for step, branch, layer in itertools.product(steps, order, range(2)):
+            attend(*tensors, layer=layer, branch=branch, **step)
+    assert seen.pattern() == shared * 2
 
 
 def test_another_size_thread_or_copy_shares_nothing():

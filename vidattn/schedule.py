@@ -300,7 +300,8 @@ class AttentionSchedule(nn.Module):
             transformer: which of a pipeline's transformers this is, such as "transformer_2".
             branch: the number of this guidance branch within its step, or one for each equal part of the batch.
                 Later branches take over the first one's choices. Without it, a call shares nothing.
-            run: tells videos apart where they take turns. Without it, each thread has one at a time.
+            run: tells videos, or the windows of one, apart where they take turns. Without it, each thread has one at
+                a time. In compiled code, make it an integer: a string compiles again for each value.
             options: the variant's keywords: `grid`, `key_grid`, `key_mask`, `scale`, and `hidden_states`, which only
                 the variants that take it get.
 
@@ -311,7 +312,9 @@ class AttentionSchedule(nn.Module):
         options |= {"step": step, "steps": steps, "transformer": transformer, "branch": branch, "run": run}
         if layer is None:
             _refuse_rule(self._config, "layers", "the argument layer")
-            if self._layers_differ or (branch is not None and len(self) > 1):
+            if branch is not None and len(self) > 1:
+                raise TypeError("branches share their choices layer by layer, so branch needs the argument layer")
+            if self._layers_differ:
                 raise TypeError("each layer has weights or state of its own here, so the call needs the argument layer")
             if sees_calls():  # The first layer serves the call, but it is not that layer's.
                 with at_site(next(iter(self)).site(None, at, transformer)):

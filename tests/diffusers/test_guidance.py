@@ -1,5 +1,6 @@
 """Guidance branches share `cluster`'s choices in diffusers, and nothing else does."""
 
+import copy
 import itertools
 import threading
 
@@ -185,6 +186,24 @@ def test_requests_with_one_seed_that_take_turns_never_join(form, shared):
             timestep = request.scheduler.timesteps[0].expand(2)
             run(pipe.transformer, own | {"timestep": timestep if form == "view" else timestep.clone()})
     assert seen.pattern() == shared
+
+
+@pytest.mark.parametrize("forwards", [1, 2])
+def test_a_cancelled_request_s_scheduler_stops_no_later_sharing(forwards):
+    """This pipeline gives each branch a timestep of its own, which fits the cancelled request's scheduler too."""
+    case, count = CASES["wan_modular"](), itertools.count()
+    vidattn.apply(case.pipe, min_tokens=0)
+
+    def interrupt(*_):
+        if next(count) == forwards:
+            raise InterruptedError
+
+    with case.transformers()[0].register_forward_pre_hook(interrupt), pytest.raises(InterruptedError):
+        case.generate()
+    case.pipe.scheduler = copy.deepcopy(cancelled := case.pipe.scheduler)
+    with watched(layers=2) as seen:
+        case.generate()
+    assert seen.pattern() == "-s" * len(cancelled.timesteps)
 
 
 def test_a_failed_or_cancelled_run_leaves_nothing():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from vidattn.config.arguments import convert, defaults, keys_of
@@ -18,13 +19,32 @@ def with_dials(rules: list[Rule], dials: Mapping[str, Any], place: Place, owner:
     """Returns the rules with those of the `DIALS` turned that `dials` holds. `owner` names the config in errors."""
     for name in BUDGETS:
         if name in dials:
-            default = with_budget(rules[0], name, dials[name], place / name, owner)
-            rules = [default, *(_no_sparser(rule, default, name) for rule in rules[1:])]
+            rules = _with_late_budget(rules, name, dials[name], place / name, owner)
     if "min_tokens" in dials:
         count, rules = read_count(dials["min_tokens"], "tokens", place / "min_tokens"), _without_short(rules)
         if count > 1:
             rules.append(Rule({"type": "dense"}, place / "min_tokens", tokens=Lengths(below=count)))
     return rules
+
+
+def _with_late_budget(rules: list[Rule], name: str, value: Any, place: Place, owner: str) -> list[Rule]:
+    """Sets the budget of each transformer's late steps, and keeps the steps before them from being sparser."""
+    by_transformer = {x.transformer: n for n, x in enumerate(rules) if _is_late(x) and _budget(x, name) is not None}
+    late = {n: with_budget(rules[n], name, value, place, owner) for n in by_transformer.values() or [0]}
+    by_type = {rule.type: rule.attention[name] for rule in late.values()}
+    return [late.get(n) or _no_sparser(rule, name, by_type.get(rule.type)) for n, rule in enumerate(rules)]
+
+
+def warmup_for(default: Rule, old_default: Rule, rules: list[Rule]) -> list[Rule]:
+    """Returns a preset's rules, with its warm-up moved from its own default to another, or dropped if that cannot be."""
+    result = []
+    for rule in rules:
+        if not (rule.steps and rule.steps.are_first and rule.type == old_default.type):
+            result.append(rule)
+        elif name := next((x for x in BUDGETS if None not in (_budget(rule, x), _budget(default, x))), None):
+            budget = min(_budget(rule, name), _budget(default, name))
+            result.append(replace(rule, attention={**default.attention, name: budget}))
+    return result
 
 
 def with_budget(rule: Rule, name: str, value: Any, place: Place, owner: str) -> Rule:
@@ -53,11 +73,17 @@ def _budget(rule: Rule, name: str) -> Any:
     return getattr(getattr(built, "selection", None), name, usual)
 
 
-def _no_sparser(rule: Rule, default: Rule, name: str) -> Rule:
-    """Keeps a rule for the first steps from keeping fewer keys than the late steps do."""
-    if rule.steps is None or not rule.steps.are_first or rule.type != default.type:
-        return rule
-    own, late = _budget(rule, name), default.attention[name]
+def _is_late(rule: Rule) -> bool:
+    """Tells whether a rule is for all layers and sizes, in all steps or in those from some step on."""
+    steps = rule.steps
+    to_the_end = steps is None or (not steps.backwards and isinstance(steps.stop, Fraction) and steps.stop == 1)
+    return to_the_end and rule.layers is None and rule.size is None
+
+
+def _no_sparser(rule: Rule, name: str, late: Any) -> Rule:
+    """Keeps a rule for earlier steps from keeping fewer keys than the `late` ones do."""
+    is_earlier = _is_late(rule) if rule.steps is None else not rule.steps.backwards
+    own = _budget(rule, name) if is_earlier and late is not None else None
     return rule if own is None or own <= late else replace(rule, attention={**rule.attention, name: late})
 
 
@@ -66,6 +92,7 @@ def _without_short(rules: list[Rule]) -> list[Rule]:
 
     def is_for_short(rule: Rule) -> bool:
         is_stock = rule.type == "dense" and getattr(rule.build(), "precision", None) is None
-        return is_stock and rule.is_for_all_but_size and rule.size is not None and not rule.size.as_lengths().above
+        is_by_size = rule.steps is None and rule.layers is None
+        return is_stock and is_by_size and rule.size is not None and not rule.size.as_lengths().above
 
     return [rule for rule in rules if not is_for_short(rule)]

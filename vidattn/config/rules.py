@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from vidattn.config.build import build_example, class_of
-from vidattn.config.dials import BUDGETS, DIALS, with_budget, with_dials
+from vidattn.config.dials import BUDGETS, DIALS, warmup_for, with_budget, with_dials
 from vidattn.config.errors import Place, check_keys, show, suggest
 from vidattn.config.reader import Source, presets, read
 from vidattn.config.selectors import is_list, read_attention, read_bound, read_override
@@ -61,8 +61,9 @@ def _rules(data: Any, place: Place) -> list[Rule]:
     else:
         others = []
     if "attention" in data or "preset" not in data:
-        (default,), owner = _checked([Rule(read_attention(data, place), place / "attention")]), "this attention"
-    if "warmup" in data:
+        (given,), owner = _checked([Rule(read_attention(data, place), place / "attention")]), "this attention"
+        default, others = given, warmup_for(given, default, others) if others else []
+    if data.get("warmup") is not None:
         others = [*_warmup(default, data, place, owner), *(x for x in others if not (x.steps and x.steps.are_first))]
     if "preset" in data:  # The dials are the preset's, and the file's own overrides have the last word.
         return [*with_dials([default, *others], data, place, owner), *_checked(own)]
@@ -84,8 +85,8 @@ def _preset(name: Any, place: Place) -> Config:
 
 
 def _warmup(default: Rule, data: Mapping[str, Any], place: Place, owner: str) -> list[Rule]:
-    """Returns a rule for each stage of a warm-up, and one that gives the last of them at least one step."""
-    rules = []
+    """Returns a rule for each stage of a warm-up. The one with most keys comes last, and has at least one step."""
+    stages = []
     for position, stage in enumerate(_items(data, "warmup", place)):
         here = place / "warmup" / position
         check_keys(stage, ["first", *BUDGETS], here)
@@ -93,5 +94,7 @@ def _warmup(default: Rule, data: Mapping[str, Any], place: Place, owner: str) ->
             raise here.error(f"expected 'first' and one dial, as in {{first: 10%, sparsity: 50%}}, got {show(stage)}")
         (name,) = stage.keys() - {"first"}
         rule = with_budget(default, name, stage[name], here / name, owner)
-        rules.append(replace(rule, place=here / "first", steps=Steps(0, read_bound(stage["first"], here / "first"))))
+        if first := read_bound(stage["first"], here / "first"):
+            stages.append((rule.attention[name], replace(rule, place=here / "first", steps=Steps(0, first))))
+    rules = [rule for _, rule in sorted(stages, key=lambda stage: -stage[0])]
     return [*rules, replace(rules[-1], steps=Steps(0, 1))] if rules else []

@@ -41,6 +41,7 @@ class _Branches:
     choices: Kept = field(default_factory=weakref.WeakKeyDictionary)
     numbers: list[int] = field(default_factory=list)  # in the order of their first calls
     called: set[tuple[int, int | None]] = field(default_factory=set)  # Each layer and branch, if the host numbers them.
+    may_share: bool = True  # False if one branch ran twice in a row: the next may belong to either of its windows.
     key: Hashable = None  # If it does not, forwards must agree on this and on `fingerprints`.
     fingerprints: Tensor | None = None
 
@@ -53,6 +54,7 @@ class Run:
         self.orders: Kept | None = weakref.WeakKeyDictionary()
         self.is_used = False  # by a variant that keeps state
         self._branches = _Branches()
+        self._last_numbers: Sequence[int] = ()
         self._count = 0  # The most branches that this step has had,
         self._expected: int | None = None  # and that the step before had.
 
@@ -65,23 +67,25 @@ class Run:
         self._expected, self._count = self._count or self._expected, 0
         self.forget_branches()
 
-    def has_called(self, layer: int, numbers: Sequence[int]) -> bool:
-        """Tells whether the layer has already run for one of these branches, or with none for a call that had none."""
-        return not self._branches.called.isdisjoint(_calls(layer, numbers))
-
     def numbered(self, step: Step | None, layer: int, numbers: Sequence[int]) -> Place:
         """Places a call whose host numbers the branches. With no numbers, it shares nothing."""
-        repeated = self.has_called(layer, numbers)
+        repeated = step == self.step and not self._branches.called.isdisjoint(_calls(layer, numbers))
+        if repeated and step is not None and step.number == 0:  # This may be the next video.
+            self.orders, self._count = weakref.WeakKeyDictionary(), 0
         if step != self.step or (repeated and step is None):
             self.end_step()
         elif repeated:
             self.forget_branches()
         self.step, branches = step, self._branches
+        if repeated and list(numbers) == self._last_numbers:
+            branches.may_share = False
+        self._last_numbers = list(numbers)
         branches.called.update(_calls(layer, numbers))
         if not numbers:
             return Place(weakref.WeakKeyDictionary(), orders=self.orders)
         branches.numbers += [number for number in numbers if number not in branches.numbers]
-        return self._place(branches, len(numbers), 1 + max(map(branches.numbers.index, numbers)))
+        place = self._place(branches, len(numbers), 1 + max(map(branches.numbers.index, numbers)))
+        return place if branches.may_share else place._replace(choices=weakref.WeakKeyDictionary(), is_followed=False)
 
     def compared(self, step: Step | None, latents: Latents) -> Place:
         """Places a forward by its latents. It waits for the device only if there is something to compare."""
@@ -129,11 +133,11 @@ class Runs:
         return Runs, ()
 
     def place(self, key: Hashable, step: Step | None, layer: int, numbers: Sequence[int]) -> Place:
-        """Places a call in the run of `key`. A new one begins when the step goes back, or when step 0 is repeated."""
+        """Places a call in the run of `key`. A new one begins when the step goes back."""
         runs, key = self._threads.runs if key is None else self._keyed, self._weakly(key)
         with self._lock:
             run = runs.pop(key, None)
-            if run is None or _begins_anew(run, step, layer, numbers):
+            if run is None or _begins_anew(run, step):
                 run = Run()
             runs[key] = run
             for old in list(runs)[:-_MAX_KEYED_RUNS]:
@@ -148,8 +152,7 @@ class Runs:
         return weakref.ref(key, lambda dead: (own := runs()) and own._keyed.pop(dead, None))
 
 
-def _begins_anew(run: Run, step: Step | None, layer: int, numbers: Sequence[int]) -> bool:
+def _begins_anew(run: Run, step: Step | None) -> bool:
     if step is None or run.step is None:
         return step != run.step
-    is_repeated = step == run.step and step.number == 0 and run.has_called(layer, numbers)
-    return is_repeated or step.total != run.step.total or step.number < run.step.number
+    return step.total != run.step.total or step.number < run.step.number

@@ -137,8 +137,9 @@ class StepTracker:
             fitting = list(_fitting(candidates[number + 1 :], convention, value)) if convention.known else []
             if rivals := [each.schedule for each in fitting if outcome(each) != outcome(progress)]:
                 self.local.doubt = _Doubt([(each, each.steps) for each in (progress.schedule, *rivals) if each])
-            unfinished = (each.schedule for each in fitting if each.schedule and each.schedule.steps < each.step.total)
-            return progress._replace(turn=_memory_of(given)) if any(unfinished) else progress
+            starting = [each.schedule for each in (progress, *fitting) if each.schedule and not each.schedule.in_order]
+            is_ambiguous = len(starting) > 1 and starting[0] is progress.schedule
+            return progress._replace(turn=_memory_of(given)) if is_ambiguous else progress
         raise UnknownStep(causes[0])
 
     def _run_at_set_step(self, video: object, candidates: list[Any]) -> Run:
@@ -166,10 +167,11 @@ class StepTracker:
 
 
 def _memory_of(timestep: Any) -> object:
-    """Returns the turn of a forward that several unfinished schedulers fit: the memory of its timestep.
+    """Returns the turn of a forward that fits the first step of several schedulers: the memory of its timestep.
 
     They may be one run's, as LTX-2 has one for the audio, and then its branches pass one tensor. Or they are those of
-    requests that take turns, which start alike if they have one seed, but each with a tensor of its own.
+    requests that take turns, which start alike if they have one seed, but each with a tensor of its own. After
+    the first step, their latents tell them apart.
     """
     return weakref.ref(timestep.untyped_storage()) if type(timestep) is Tensor else object()
 
