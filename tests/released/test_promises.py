@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file
 
 import vidattn
@@ -22,6 +23,11 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request):
     return request.param
+
+
+def with_file(name):
+    """Runs a test on the releases that have this file."""
+    return pytest.mark.parametrize("release", [x for x in RELEASES if (x / name).exists()], ids=lambda path: path.name)
 
 
 def stored(release, name):
@@ -87,11 +93,12 @@ def test_config_files_run_what_they_ran(release):
     assert schedules.keys() - presets().keys() == {"tuned"}
     for name, rows in schedules.items():
         for old, new in zip(rows, write.schedule(release / "configs" / f"{name}.yaml"), strict=True):
-            assert old[:2] == new[:2] and yaml.safe_load(old[2]).items() <= yaml.safe_load(new[2]).items(), name
+            assert old[:-1] == new[:-1] and yaml.safe_load(old[-1]).items() <= yaml.safe_load(new[-1]).items(), name
 
 
 @pytest.mark.filterwarnings("ignore:softpick")
 @pytest.mark.parametrize("name", write.EXACT)
+@with_file("exact.safetensors")
 def test_exact_variants_keep_their_results(release, device, name):
     tensors = load_file(release / "exact.safetensors", device=str(device))
     for part, found in write.exact_results(write.EXACT[name], tensors).items():
@@ -99,18 +106,34 @@ def test_exact_variants_keep_their_results(release, device, name):
         torch.testing.assert_close(found, expected, rtol=0, atol=2e-5 * max(1, float(expected.abs().max())))
 
 
+@with_file("runs.safetensors")
 def test_weights_of_self_attention(release):
     layer, runs = write.self_attention(), load_file(release / "runs.safetensors")
     layer.load_state_dict(load_file(release / "self_attention.safetensors"))
     torch.testing.assert_close(layer(runs["x"], write.GRID), runs["layer"])
 
 
+@with_file("runs.safetensors")
 def test_weights_of_a_user_s_variant(release, monkeypatch):
     monkeypatch.setitem(VARIANTS, "gained", write.Gained)
     model, runs = write.gained_wan(), load_file(release / "runs.safetensors")
     model.load_state_dict(load_file(release / "user_variant.safetensors"))
     assert not torch.allclose(*runs["wan"], atol=1e-3)
     torch.testing.assert_close(write.wan_steps(model, runs["latents"], runs["text"]), runs["wan"])
+
+
+@with_file("saved")
+@pytest.mark.parametrize("kind", write.SAVED)
+@pytest.mark.parametrize("way", ["folder", "weights", "the model's own file"])
+def test_a_saved_folder_gives_its_results(release, kind, way):
+    folder, runs = release / "saved" / kind, load_file(release / "saved/runs.safetensors")
+    model = WanTransformer3DModel.from_pretrained(folder)
+    if way == "folder":
+        vidattn.apply(model, folder)
+    else:
+        file = "" if way == "weights" else "diffusion_pytorch_model.safetensors"
+        vidattn.apply(model, write.SAVED[kind], weights=folder / file)
+    torch.testing.assert_close(write.wan_steps(model, runs["latents"], runs["text"]), runs[kind])
 
 
 def test_a_subclass_of_a_variant_can_wrap_its_forward():

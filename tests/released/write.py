@@ -3,6 +3,7 @@
     PYTHONPATH=CHECKOUT python tests/released/write.py tests/released/COMMIT
 
 CHECKOUT holds the release. A folder is written once and never again: `test_promises.py` reads them all.
+Files whose format has not changed since an earlier folder need not be kept.
 """
 
 import contextlib
@@ -22,18 +23,12 @@ import torch
 from safetensors.torch import save_file
 
 import vidattn
-from vidattn import cli, compat
+from vidattn import blocks, compat
+from vidattn.cli.commands import main as command_line
 
-# What the release's examples import, beside `vidattn.__all__`.
-EXAMPLE_IMPORTS = {
-    "vidattn.cli": ["add_generation_flags", "main", "one_line_errors", "positive_int"],
-    "vidattn.config.rules": ["load"],
-    "vidattn.diffusers.api": ["transformers_of"],
-    "vidattn.diffusers.loading": ["call_arguments", "default_device", "load_pipeline"],
-}
 VARIANT_CLASSES = ["BlockSparse", "Cluster", "Dense", "Radial", "Softpick", "Tile", "TopK"]
 COMMANDS = ["", "list", "check", "schema", "bench", "tune"]
-SCRIPTS = ["generate.py", "train.py"]
+SCRIPTS = ["few_steps.py", "finetune.py", "generate.py", "train.py"]
 
 GRID, LENGTH, CHUNK = vidattn.Grid(5, 5, 6, start=3), 160, [2, 2, 4]
 EXACT = {
@@ -49,6 +44,13 @@ EXACT = {
     "softpick": {"type": "softpick", "causal": True},
 }
 GAINED = {"attention": {"type": "gained"}, "overrides": [{"steps": {"first": 1}, "attention": {"type": "gained"}}]}
+SAVED = {
+    kind: {"attention": variant, "overrides": [{"steps": {"first": 1}, "attention": variant | {"sparsity": 0.3}}]}
+    for kind, variant in {
+        "vsa": {"type": "vsa", "sparsity": 0.6, "chunk": CHUNK},
+        "sla": {"type": "sla", "sparsity": 0.6, "block": 16, "key_block": 16},
+    }.items()
+}
 
 
 class Gained(vidattn.Attention):
@@ -87,7 +89,7 @@ def _members(name, value):
 def signatures():
     names = {"vidattn": vidattn.__all__, "vidattn.compat": compat.__all__, "vidattn.variants": VARIANT_CLASSES}
     found = {}
-    for module, members in (names | EXAMPLE_IMPORTS).items():
+    for module, members in (names | {"vidattn.blocks": blocks.__all__}).items():
         for name in members:
             found.update(_members(f"{module}.{name}", getattr(importlib.import_module(module), name)))
     return found
@@ -101,7 +103,7 @@ def printed(main, *argv):
 
 def flags(checkout):
     """The flags in the help of each command and example. The examples must be on the import path."""
-    helps = {f"vidattn {command}".strip(): printed(cli.main, *command.split(), "--help") for command in COMMANDS}
+    helps = {f"vidattn {command}".strip(): printed(command_line, *command.split(), "--help") for command in COMMANDS}
     for script in SCRIPTS:
         helps[script] = printed(runpy.run_path(str(checkout / "examples" / script))["parse_arguments"], "--help")
     return {
@@ -119,7 +121,7 @@ def schedule(path):
     """What a config file runs in a model of 5 layers, over 10 steps: rows of steps, layers and variant."""
     return [
         re.split(r"\s{2,}", row)
-        for row in printed(cli.main, "check", path, "--layers", 5, "--steps", 10).splitlines()[1:]
+        for row in printed(command_line, "check", path, "--layers", 5, "--steps", 10).splitlines()[1:]
     ]
 
 
@@ -135,13 +137,16 @@ def self_attention():
     return vidattn.SelfAttention(32, 4, EXACT["bsa"], kv_heads=2)
 
 
-def gained_wan():
-    """A Wan transformer with `Gained` in its layers, which must be registered."""
+def small_wan():
     from diffusers import WanTransformer3DModel
 
     sizes = dict(in_channels=2, out_channels=2, text_dim=4, freq_dim=4, ffn_dim=8, rope_max_seq_len=8)
-    model = WanTransformer3DModel(num_attention_heads=1, attention_head_dim=12, num_layers=2, **sizes).eval()
-    vidattn.apply(model, GAINED)
+    return WanTransformer3DModel(num_attention_heads=1, attention_head_dim=12, num_layers=2, **sizes).eval()
+
+
+def gained_wan():
+    """A Wan transformer with `Gained` in its layers, which must be registered."""
+    vidattn.apply(model := small_wan(), GAINED)
     return model
 
 
@@ -174,6 +179,20 @@ def _write_weights(folder):
     _save(runs, folder / "runs.safetensors")
 
 
+def _write_saved(folder):
+    """For each trained variant: the model's own files, which hold the variants' tensors too, and `vidattn.save`'s."""
+    runs = {"latents": torch.randn(1, 2, 4, 8, 12), "text": torch.randn(1, 3, 4)}
+    for kind, config in SAVED.items():
+        vidattn.apply(model := small_wan(), config)
+        for name, parameter in model.named_parameters():
+            if ".variants." in name:
+                torch.nn.init.normal_(parameter, std=0.5)
+        model.save_pretrained(folder / kind)
+        vidattn.save(model, folder / kind)
+        runs[kind] = wan_steps(model, runs["latents"], runs["text"])
+    _save(runs, folder / "runs.safetensors")
+
+
 def _write_configs(checkout, folder):
     from demo_pipeline import DemoPipeline
 
@@ -198,6 +217,7 @@ def main(folder):
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     (folder / "interface.json").write_text(json.dumps(interface, indent=1) + "\n", encoding="utf-8")
     _write_weights(folder)
+    _write_saved(folder / "saved")
     inputs = {name: torch.randn(1, LENGTH, 2 if name in ("q", "out_grad") else 1, 8) for name in [*"qkv", "out_grad"]}
     inputs["key_mask"] = torch.rand(1, LENGTH) < 0.9
     results = {f"{name}.{part}": x for name, c in EXACT.items() for part, x in exact_results(c, inputs).items()}

@@ -1,0 +1,2 @@
+# Exact attention by PyTorch's own kernels: the baseline for speed and quality.
+attention: {type: dense}

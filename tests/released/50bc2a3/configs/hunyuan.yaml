@@ -1,0 +1,8 @@
+# For HunyuanVideo. Not measured on its released weights.
+# The dense steps and layer follow the schedules published for sparse attention on it.
+attention: {type: cluster, sparsity: 0.86, block: 64, precision: auto}
+overrides:
+  - {steps: {first: 1}, attention: {type: dense, precision: auto}}
+  - {steps: {first: 10%}, attention: {type: dense, precision: auto}}
+  - {layers: [0], attention: {type: dense, precision: auto}}
+  - {tokens: {below: 10000}, attention: {type: dense}}

@@ -1,0 +1,7 @@
+# For LTX-Video. Not measured on its released weights.
+# It follows Wan's schedule, as we know of none for LTX.
+attention: {type: cluster, sparsity: 0.82, block: 64, precision: auto}
+overrides:
+  - {steps: {first: 20%}, attention: {type: dense, precision: auto}}
+  - {layers: [0], attention: {type: dense, precision: auto}}
+  - {tokens: {below: 10000}, attention: {type: dense}}
