@@ -3,16 +3,16 @@
 import contextlib
 import json
 import sys
-from pathlib import Path
 from unittest import mock
 
 import diffusers
 import PIL.Image
 import torch
 
+from tests import ROOT
 from vidattn.diffusers.loading import FLAGS
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(ROOT / "examples"))
 
 import generate
 

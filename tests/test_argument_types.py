@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 
 import vidattn
 from tests import oracle
+from tests.any_variant import build_any
 from tests.oracle import ANYWHERE, assert_matches, inputs
-from tests.test_transforms import CHUNK, CONFIGS, heads_first
-from tests.test_variants import build_any
+from tests.transforms import CHUNK, CONFIGS, heads_first
 from vidattn import Grid, compat, variants
 
 pytestmark = pytest.mark.filterwarnings("ignore:softpick")

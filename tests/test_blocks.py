@@ -5,7 +5,6 @@ import math
 import re
 import sys
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -14,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vidattn
-from tests import oracle
+from tests import ROOT, oracle
+from tests.blocks_oracle import block_labels, label_means, some_keys, with_nan
 from tests.host_sync import no_host_sync
 from tests.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid, blocks
@@ -23,48 +23,12 @@ from vidattn.variants import registry
 GRID, LENGTH, CHUNK = Grid(3, 5, 6, start=4), 101, (2, 2, 4)
 
 
-def block_labels(grid, chunk, length, tiled):
-    """Each token's block, with runs of the context after the video's blocks. Also the number of the latter."""
-    labels = oracle.chunk_labels(grid, chunk, length)
-    if tiled and grid is not None:
-        frames, height, width, start = (*grid, 0)[:4]
-        boxes = labels[start : start + frames * height * width].view(frames, height, width)
-        corners = itertools.product(*(range(0, size, step) for size, step in zip(grid[:3], chunk, strict=True)))
-        for number, (t, h, w) in enumerate(corners):
-            boxes[t : t + chunk[0], h : h + chunk[1], w : w + chunk[2]] = number
-    video, context = int(labels.max()) + 1, labels < 0
-    labels[context] = video + torch.arange(int(context.sum())) // math.prod(chunk)
-    return labels, video
-
-
-def label_means(x, labels, mask=None):
-    """[B, H, blocks, D], and which blocks have a token: [B, blocks]."""
-    members = (labels == torch.arange(int(labels.max()) + 1)[:, None]).to(x.device).expand(len(x), -1, -1)
-    members = members if mask is None else members & mask[:, None]
-    weights = members / members.sum(2, keepdim=True).clamp(min=1).double()
-    return torch.einsum("bns,bshd->bhnd", weights.to(x.dtype), x), members.any(2)
-
-
-def some_keys(batch, keys, device):
-    """Scattered holes. The first half of the last sample is all holes, which empties whole blocks."""
-    mask = torch.rand(batch, keys, generator=torch.Generator().manual_seed(4)) < 0.8
-    mask[-1, : keys // 2] = False
-    return mask.to(device)
-
-
-def with_nan(function, mask):
-    """Calls the function with NaN in the masked keys and values."""
-    return lambda q, k, v, *more: function(
-        q, *(x.masked_fill(~mask[:, :, None, None], math.nan) for x in (k, v)), *more
-    )
-
-
 @pytest.fixture
 def documented(monkeypatch):
     """Registers the variants of docs/variants.md."""
     monkeypatch.setattr(registry, "VARIANTS", dict(registry.VARIANTS))
     monkeypatch.setitem(sys.modules, "documented", module := ModuleType("documented"))  # torch 2.11 imports it.
-    text = (Path(__file__).parents[1] / "docs/variants.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/variants.md").read_text(encoding="utf-8")
     for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         assert len(source.splitlines()) <= 20
         exec(source, vars(module))

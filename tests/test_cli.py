@@ -12,8 +12,8 @@ import torch
 import transformers
 import yaml
 
-from tests import tiny_pipelines
-from tests.test_variants import build_any
+from tests import ROOT, tiny_pipelines
+from tests.any_variant import build_any
 from vidattn import cli
 from vidattn.cli import bench
 from vidattn.config.arguments import value_schemas
@@ -23,7 +23,6 @@ from vidattn.diffusers.families import FAMILIES
 from vidattn.recording import stopwatch
 from vidattn.variants.registry import VARIANTS
 
-ROOT = Path(__file__).parents[1]
 DENSE = "{type: dense}"
 TINY_BENCH = ["--grid", "2x8x16", "--heads", 1, "--head-size", 32]
 TINY_TUNE = ["--prompt", "a cat", "--frames", 5, "--height", 128, "--width", 256, "--steps", 2]

@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
+
+from tests import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
@@ -35,7 +36,7 @@ SAMPLE = {
 def compile_for(target, *cases):
     run = subprocess.run(
         [sys.executable, "-m", "tests.cross_compile", target, "-k", *cases],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
         capture_output=True,
         text=True,

@@ -2,13 +2,14 @@
 
 import math
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from tests import ROOT
+
+sys.path.insert(0, str(ROOT / "examples"))
 
 from demo_pipeline import DEMO_MODEL, DemoPipeline
 from shapes import BACKGROUND, COLOURS, DIRECTIONS

@@ -6,7 +6,7 @@ import yaml
 
 import vidattn
 from tests import tiny_models
-from tests.test_schema import VALIDATOR
+from tests.schema import VALIDATOR
 from tests.tiny_pipelines import PIPELINES
 from vidattn import AttentionSchedule, ConfigError
 from vidattn.config.reader import presets

@@ -1,6 +1,5 @@
 """precision: 8bit, on every back end. With no GPU, test_older_gpus.py interprets a sample of the kernels' cases."""
 
-import math
 from functools import partial
 
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 import vidattn
 from tests import oracle
 from tests.conftest import older_gpu, on_kernels
+from tests.eight_bit import BOUND, error, with_sink
 from tests.oracle import bsa_allowed, chunk_labels, inputs
 from vidattn import Grid
 from vidattn.core.settings import override
@@ -26,17 +26,8 @@ def device(request, poison):
         yield torch.device("cuda")
 
 
-# fp8 keeps 3 bits after the point, so a weight and a value are each off by 2.7% on average, and int8 logits by 1%.
-# On random values these errors do not cancel: they add up to 4%.
-BOUND = 0.05
-
-
 def eight_bit(**options):
     return vidattn.build({"type": "bsa", "precision": "8bit", **options})
-
-
-def error(found, wanted):
-    return float((found.double() - wanted).norm() / wanted.double().norm())
 
 
 def check(tensors, grid, chunk=(4, 4, 8), key_chunk=None, key_mask=None, sparsity=0.5, fill=None):
@@ -74,15 +65,6 @@ def test_offsets_and_scales_cost_no_precision(device):
     v = v * 4.0 ** (torch.arange(1024, device=device) // 128 % 3).to(v)[:, None, None]
     wanted = oracle.attention(q.double(), k.double(), v.double())
     assert error(eight_bit(sparsity=0)(q, k + 16, v + 64) - 64, wanted) < 1.5 * BOUND  # fp16 rounds these too
-
-
-def with_sink(device, keys, queries=128, share=0.95, place=77):
-    """One key has `share` of every query's attention and a value near 0. The other values share a mean of size 1."""
-    q, k, v = inputs(device, queries, keys, heads=1, size=128, dtype=torch.float32)
-    q, v = 0.5 * q, v + torch.arange(128, device=device) % 2 * 2 - 1
-    q[..., 0], k[..., 0], k[:, place], v[:, place] = 8, 0, 0, 0.01 * v[:, place]
-    k[:, place, :, 0] = (math.log(keys * share / (1 - share)) + 0.125) * 128**0.5 / 8
-    return [x.bfloat16() for x in (q, k, v)]
 
 
 @pytest.mark.parametrize(("keys", "place"), [(2048, 0), (2048, 2047), (75_600, 77), (75_600, 70_000)])

@@ -2,7 +2,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import diffusers
 import imageio.v2 as imageio
@@ -14,10 +13,11 @@ import transformers
 from PIL import Image
 
 import vidattn
+from tests import ROOT
 from vidattn.config.rules import load
 from vidattn.config.writer import config_text
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+sys.path.insert(0, str(ROOT / "examples"))
 
 import generate
 import train
@@ -26,7 +26,6 @@ from muon import BatchedMuon
 from shapes import BACKGROUND, COLOURS, DIRECTIONS, PROMPTS, ClipPainter, ClipSize, parse_prompt
 from video_output import GAP, psnr
 
-ROOT = Path(__file__).parent.parent
 KERNEL = "triton" if torch.cuda.is_available() else "pytorch"  # The demo model runs in fp32.
 # 256 tokens: two blocks, so that sparse attention differs from dense.
 SMALL_CLIPS = ["--frames", 4, "--height", 32, "--width", 32]

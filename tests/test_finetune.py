@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 
 import vidattn
 from benchmarks import timing, training
-from tests import tiny_models
+from tests import ROOT, tiny_models
 from tests.pipelines import CASES
 from tests.processes import TORCHRUN, cpu_environment
 from vidattn.config.rules import load
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+sys.path.insert(0, str(ROOT / "examples"))
 
 import finetune
 import teacher
@@ -106,7 +106,7 @@ def test_the_documented_lines_load_both_of_wan_22s_trained_transformers(wan_22, 
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(wan_22)
     stock = {name: model.proj_out(torch.ones(64)) for name, model in teacher.named_transformers(pipe).items()}
-    page = (Path(__file__).parents[1] / "docs/training.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
     lines = page.split("## Load the result")[1].split("```python\n")[1 + full].split("```")[0]
     for name in stock:
         own = lines.replace("pipe.transformer", f"pipe.{name}").replace("/transformer", f"/{name}")

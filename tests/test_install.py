@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests import ROOT
 from vidattn.config.reader import presets
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
-ROOT = Path(__file__).parents[1]
 SOURCES = ["pyproject.toml", "README.md", "LICENSE", ".gitignore", "configs", "vidattn"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--disable-pip-version-check"]
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import vidattn
+from tests.any_variant import build_any
 from tests.oracle import inputs
-from tests.test_variants import build_any
 from vidattn.variants.registry import VARIANTS
 
 pytestmark = pytest.mark.filterwarnings("error:.*key_grid", "ignore:softpick")

@@ -3,11 +3,11 @@
 import ast
 import graphlib
 from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
+
 # A name covers the modules within it, unless they are listed themselves.
 LAYERS = [
     ["core"],

@@ -8,7 +8,7 @@ import torch
 import vidattn
 from tests import cluster_oracle, oracle
 from tests.conftest import older_gpu
-from tests.test_eight_bit import BOUND, error, with_sink
+from tests.eight_bit import BOUND, error, with_sink
 from vidattn import Grid
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +9,11 @@ import torch
 from torch import nn
 
 import vidattn
-from tests import oracle
+from tests import ROOT, oracle
 from vidattn import Grid
 from vidattn.diffusers.families import FAMILIES
 
-PAGE = (Path(__file__).parents[1] / "docs/own-model.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/own-model.md").read_text(encoding="utf-8")
 SPARSE = {"type": "bsa", "sparsity": 0.75, "chunk": [1, 4, 4]}
 
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +13,9 @@ import torch.distributed as dist
 from torch import func
 
 import vidattn
-from tests import oracle
-from tests.test_transforms import CONFIGS, FORWARD_MODE, GRID, LENGTH, SECOND_ORDER, assert_same, dual, loss_of
-from tests.test_variants import used_keys
+from tests import ROOT, oracle
+from tests.any_variant import used_keys
+from tests.transforms import CONFIGS, FORWARD_MODE, GRID, LENGTH, SECOND_ORDER, assert_same, dual, loss_of
 
 # With one head, Ulysses leaves rank 1 with none.
 CASES = [("ulysses", "bsa", 2), ("ulysses", "dense", 1), ("ring", "bsa", 2), ("ring", "dense", 1)]
@@ -73,7 +72,7 @@ def run_rank(rank, store):
 def test_grad_and_vjp_work_and_every_rank_refuses_the_rest(tmp_path):
     command = [sys.executable, "-m", "tests.test_parallel_transforms", str(tmp_path / "store")]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import diffusers
@@ -17,7 +16,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests import tiny_models
+from tests import ROOT, tiny_models
 from tests.pipelines import CASES
 from tests.pipelines.parts import SIZE
 from tests.saved_pipelines import generate, run_generate, saved
@@ -25,7 +24,6 @@ from vidattn.diffusers import loading
 
 pytestmark = pytest.mark.no_gpu
 
-ROOT = Path(__file__).parents[1]
 WORDS = "a cat walks through tall grass"
 
 

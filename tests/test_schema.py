@@ -1,11 +1,10 @@
 """The JSON schema for editors agrees with the loader."""
 
-import json
-from pathlib import Path
-
 import pytest
 from jsonschema import Draft7Validator
 
+from tests import ROOT
+from tests.schema import PUBLISHED, VALIDATOR
 from vidattn import ConfigError
 from vidattn.config.arguments import value_schemas
 from vidattn.config.reader import presets, read
@@ -13,9 +12,6 @@ from vidattn.config.rules import load
 from vidattn.config.schema import schema_text
 from vidattn.variants.registry import VARIANTS
 
-ROOT = Path(__file__).parents[1]
-PUBLISHED = (ROOT / "configs/schema.json").read_text(encoding="utf-8")
-VALIDATOR = Draft7Validator(json.loads(PUBLISHED))
 BUILT_IN = {name: cls for name, cls in VARIANTS.items() if cls.__module__.startswith("vidattn.")}
 
 

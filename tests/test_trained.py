@@ -17,9 +17,9 @@ import vidattn
 from benchmarks import timing
 from benchmarks import trained as benchmark
 from tests import oracle
+from tests.blocks_oracle import block_labels, label_means, some_keys, with_nan
 from tests.host_sync import no_host_sync
 from tests.oracle import ANYWHERE, assert_matches, inputs, results
-from tests.test_blocks import block_labels, label_means, some_keys, with_nan
 from vidattn import ConfigError, Grid
 
 DIM = 8

@@ -2,11 +2,12 @@
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[2] / "vidattn"
+from tests import ROOT
+
+PACKAGE = ROOT / "vidattn"
 INTERNALS = PACKAGE / "diffusers/internals.py"
 HOSTS = ("diffusers", "tuning", "cli")  # The packages that are handed diffusers' objects.
 # Ours, torch's and Python's.

@@ -1,7 +1,6 @@
 """Each supported transformer against stock."""
 
 import math
-from pathlib import Path
 
 import diffusers
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
-from tests import tiny_models
+from tests import ROOT, tiny_models
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, recording, run, tags
 from tests.oracle import ANYWHERE
 from tests.tiny_models import GRID, MODELS, TEXT, VALID_TEXT
@@ -51,7 +50,7 @@ CALLS = {"mochi": "0011", "wan_vace": "001"}
 
 def test_every_family_is_tested_and_documented():
     assert {family_of(build()[0]) for build in MODELS.values()} == FAMILIES.keys()
-    page = (Path(__file__).parents[2] / "docs" / "diffusers.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "diffusers.md").read_text(encoding="utf-8")
     assert [name for name in FAMILIES | REFUSED if f"`{name}`" not in page] == []
 
 

@@ -1,12 +1,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from tests import processes
+from tests import ROOT, processes
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +24,7 @@ def launch_once(tmp_path_factory):
             if not folder.exists():
                 folder.mkdir()
                 command = [sys.executable, "-m", module, folder, *arguments]
-                subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
+                subprocess.run(command, cwd=ROOT, env=environment, check=True)
         return folder
 
     return launch

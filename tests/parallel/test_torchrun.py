@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +7,10 @@ import torch
 from PIL import Image
 
 import vidattn
+from tests import ROOT
 from tests.processes import TORCHRUN, cpu_environment
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+sys.path.insert(0, str(ROOT / "examples"))
 
 import generate
 from demo_pipeline import DemoPipeline
