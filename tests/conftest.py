@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests import interpreter
+from tests.helpers import interpreter
 from vidattn.core.settings import override
 from vidattn.ops import cache
 

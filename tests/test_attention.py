@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vidattn
-from tests import oracle
-from tests.oracle import assert_matches, inputs
+from tests.helpers import oracle
+from tests.helpers.oracle import assert_matches, inputs
 from vidattn.core.settings import override
 
 

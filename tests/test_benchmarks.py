@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import vidattn
 from benchmarks import fidelity, footage, footage_train, older_gpus, peers, quality, refresh, rival, runs, timing
 from benchmarks.capture import capture
-from tests import oracle, tiny_models, tiny_pipelines
+from tests.helpers import oracle, tiny_models, tiny_pipelines
 from vidattn.variants import registry
 
 

@@ -18,7 +18,7 @@ OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", 
 
 GENERATE = """
 import torch, vidattn
-from tests import tiny_pipelines
+from tests.helpers import tiny_pipelines
 from vidattn.config.reader import presets
 
 pipe, arguments = tiny_pipelines.wan_pipeline()

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 import vidattn
-from tests import oracle
-from tests.oracle import ANYWHERE
+from tests.helpers import oracle
+from tests.helpers.oracle import ANYWHERE
 from vidattn import Grid, SelfAttention
 
 pytestmark = pytest.mark.filterwarnings("ignore:softpick gives other results")

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests import passes
 from tests.diffusers import probes
-from tests.oracle import ANYWHERE
+from tests.helpers import passes
+from tests.helpers.oracle import ANYWHERE
 from vidattn.variants.registry import VARIANTS
 
 

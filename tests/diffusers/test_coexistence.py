@@ -16,9 +16,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import BY_STEP, GUIDED, SPARSE, fingerprint, marking, recording, run, tags
-from tests.tiny_pipelines import generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.tiny_pipelines import generate
 from vidattn.config.rules import load
 
 SDPA = F.scaled_dot_product_attention

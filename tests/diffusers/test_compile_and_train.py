@@ -5,11 +5,11 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import MARKED, SPARSE, fingerprint, marking, run, video
-from tests.oracle import ANYWHERE
-from tests.tiny_models import MODELS
-from tests.tiny_pipelines import generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.tiny_models import MODELS
+from tests.helpers.tiny_pipelines import generate
 from vidattn.variants.registry import VARIANTS
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import SPARSE, fingerprint, run
-from tests.oracle import ANYWHERE
-from tests.tiny_models import MODELS
-from tests.tiny_pipelines import PIPELINES, generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.tiny_models import MODELS
+from tests.helpers.tiny_pipelines import PIPELINES, generate
 
 # Wan's four guided steps call its two layers 16 times, and the first step is dense.
 WARMUP = {"attention": SPARSE, "overrides": [{"steps": {"first": 1}, "attention": "dense"}]}

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import MARKED, SEEN, recording, run
-from tests.tiny_pipelines import generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.tiny_pipelines import generate
 
 pytestmark = pytest.mark.gpu
 

@@ -11,9 +11,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import MARKED, SPARSE, fingerprint, marking, run, video
-from tests.oracle import ANYWHERE
+from tests.helpers import tiny_models
+from tests.helpers.oracle import ANYWHERE
 
 GRIDS = (2, 4, 6), (2, 6, 4), (3, 4, 4)  # The first two have one length, so only the grid tells them apart.
 

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import run
-from tests.host_sync import no_host_sync
-from tests.oracle import ANYWHERE
+from tests.helpers import tiny_models
+from tests.helpers.host_sync import no_host_sync
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.sharing import CLUSTER, pattern, watched
+from tests.helpers.tiny_pipelines import PIPELINES, cancel, for_request, generate
 from tests.pipelines import CASES
-from tests.sharing import CLUSTER, pattern, watched
-from tests.tiny_pipelines import PIPELINES, cancel, for_request, generate
 from vidattn.config.rules import load
 from vidattn.diffusers.families import FAMILIES
 

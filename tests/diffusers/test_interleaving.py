@@ -11,9 +11,9 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import MARKED, SPARSE, marking, video
-from tests.tiny_pipelines import cancel, for_request, generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.tiny_pipelines import cancel, for_request, generate
 
 CONFIGS = [
     None,

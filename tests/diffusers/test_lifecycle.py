@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import fingerprint, marking, recording, run, tags
-from tests.host_sync import no_host_sync
-from tests.oracle import ANYWHERE
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.host_sync import no_host_sync
+from tests.helpers.oracle import ANYWHERE
 from vidattn import ConfigError
 
 

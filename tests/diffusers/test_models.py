@@ -8,10 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vidattn
-from tests import ROOT, tiny_models
+from tests import ROOT
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, recording, run, tags
-from tests.oracle import ANYWHERE
-from tests.tiny_models import GRID, MODELS, TEXT, VALID_TEXT
+from tests.helpers import tiny_models
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.tiny_models import GRID, MODELS, TEXT, VALID_TEXT
 from vidattn import Grid
 from vidattn.diffusers.families import FAMILIES, REFUSED, family_of
 

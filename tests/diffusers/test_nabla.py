@@ -9,8 +9,8 @@ from diffusers.models.transformers import transformer_kandinsky
 from torch.utils.checkpoint import checkpoint
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import run, video
+from tests.helpers import tiny_models
 from tests.pipelines import CASES
 
 NABLA = dict(attention_type="nabla", attention_P=0.3, attention_wT=3, attention_wH=1, attention_wW=3)

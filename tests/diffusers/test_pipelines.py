@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import BY_STEP, GUIDED, SEEN, recording, run, tags
-from tests.oracle import ANYWHERE
-from tests.tiny_models import GRID, TEXT
-from tests.tiny_pipelines import PIPELINES, generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.tiny_models import GRID, TEXT
+from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn import ConfigError, Grid
 from vidattn.config.reader import presets
 from vidattn.config.rules import load

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import fingerprint, own_weights, run
-from tests.saved_pipelines import flags_of, saved
-from tests.tiny_pipelines import PIPELINES
+from tests.helpers import tiny_models
+from tests.helpers.saved_pipelines import flags_of, saved
+from tests.helpers.tiny_pipelines import PIPELINES
 from vidattn.diffusers import checkpoints
 
 pytestmark = pytest.mark.usefixtures("hub")  # It also moves to an empty folder.

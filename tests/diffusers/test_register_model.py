@@ -12,10 +12,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, recording, run
-from tests.oracle import ANYWHERE
-from tests.tiny_models import GRID
+from tests.helpers import tiny_models
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.tiny_models import GRID
 from vidattn import Grid
 from vidattn.diffusers.families import FAMILIES
 

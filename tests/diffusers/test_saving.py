@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import LEARNED, fingerprint, own_weights, run, video
-from tests.tiny_pipelines import PIPELINES, generate
+from tests.helpers import tiny_models
+from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
 from vidattn.config.writer import config_text

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, marking, recording, run, tags
-from tests.tiny_pipelines import PIPELINES, generate
+from tests.helpers import tiny_models
+from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.diffusers.sdpa import ReplaceSdpa
 
 

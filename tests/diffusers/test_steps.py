@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models, tiny_pipelines
 from tests.diffusers.probes import BY_STEP, GUIDED, MARKED, recording, run, tags
-from tests.host_sync import no_host_sync
-from tests.oracle import ANYWHERE
-from tests.tiny_pipelines import PIPELINES, cancel, for_request, generate
+from tests.helpers import tiny_models, tiny_pipelines
+from tests.helpers.host_sync import no_host_sync
+from tests.helpers.oracle import ANYWHERE
+from tests.helpers.tiny_pipelines import PIPELINES, cancel, for_request, generate
 from vidattn import ConfigError
 
 REUSE = {"type": "cluster", "sparsity": 0.7, "reuse": 5}

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import vidattn
-from tests import tiny_models
 from tests.diffusers.probes import LEARNED, own_weights, run, video
+from tests.helpers import tiny_models
 
 WARM_UP = [{"steps": {"first": 1}, "attention": "dense"}]
 

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import vidattn
-from tests import oracle, passes
+from tests.helpers import oracle, passes
 from vidattn import Grid
 from vidattn.backends import eager
 from vidattn.variants.registry import VARIANTS

@@ -5,7 +5,8 @@ import sys
 import pytest
 from filelock import FileLock
 
-from tests import ROOT, processes
+from tests import ROOT
+from tests.helpers import processes
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import vidattn
-from tests import oracle, tiny_models
+from tests.helpers import oracle, tiny_models
 from tests.parallel.attention_cases import BSA, DENSE, SMALL, SOFTPICK
 from vidattn.config.rules import load
 from vidattn.diffusers.hooks import installation_of, standing_in

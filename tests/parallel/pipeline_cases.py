@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 import vidattn
-from tests import pipelines, saved_pipelines
+from tests import pipelines
+from tests.helpers import saved_pipelines
 from tests.parallel.attention_cases import BSA
 from tests.parallel.diffusers_cases import apply_and_enable, assert_close, enable
 from vidattn.config.rules import load

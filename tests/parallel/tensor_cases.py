@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import vidattn
-from tests import tiny_models
+from tests.helpers import tiny_models
 from tests.parallel.attention_cases import SMALL
 from tests.parallel.diffusers_cases import (
     EVEN,

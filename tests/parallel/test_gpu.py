@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.oracle import FLOOR
+from tests.helpers.oracle import FLOOR
 from tests.parallel import gpu_jobs
 from tests.parallel.gpu_jobs import HOP, SECONDS, SHARDED, Job
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vidattn
-from tests import oracle
+from tests.helpers import oracle
 from vidattn.core.layouts import Band
 from vidattn.core.params import AttentionParams
 from vidattn.core.softmax import Softmax

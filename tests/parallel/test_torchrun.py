@@ -8,7 +8,7 @@ from PIL import Image
 
 import vidattn
 from tests import ROOT
-from tests.processes import TORCHRUN, cpu_environment
+from tests.helpers.processes import TORCHRUN, cpu_environment
 
 sys.path.insert(0, str(ROOT / "examples"))
 

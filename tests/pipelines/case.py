@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import diffusers
 import torch
 
-from tests.tiny_models import GRID
+from tests.helpers.tiny_models import GRID
 from vidattn import Grid
 
 STEPS = 4

@@ -4,10 +4,10 @@ import diffusers
 import torch
 from diffusers.pipelines.consisid.pipeline_consisid import ConsisIDPipeline  # Exported only if OpenCV is installed.
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS, TEXT
 from tests.pipelines.case import VIDEO, Case, case, schedule
 from tests.pipelines.parts import AREA, SIZE, SMALL_VAE, assemble, clip, picture, prompts
-from tests.tiny_models import CHANNELS, TEXT
 
 AFTER_TEXT = VIDEO._replace(start=TEXT)
 DDIM, DPM = diffusers.CogVideoXDDIMScheduler, diffusers.CogVideoXDPMScheduler

@@ -5,7 +5,8 @@ import tokenizers
 import torch
 import transformers
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS, TEXT, TEXT_DIM, random_text, text_mask
 from tests.pipelines.case import FRAME, VIDEO, Case, after, case, schedule
 from tests.pipelines.parts import (
     AREA,
@@ -20,7 +21,6 @@ from tests.pipelines.parts import (
     wan_22_vae,
     wan_vae,
 )
-from tests.tiny_models import CHANNELS, TEXT, TEXT_DIM, random_text, text_mask
 
 GUIDED = schedule(calls=2)
 _KARRAS = dict(use_karras_sigmas=True, sigma_max=200.0, sigma_min=0.01)

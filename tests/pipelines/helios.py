@@ -2,7 +2,7 @@
 
 import diffusers
 
-from tests import tiny_models
+from tests.helpers import tiny_models
 from tests.pipelines.case import Case, after, case, schedule
 from tests.pipelines.parts import assemble, modular, prompts, wan_vae
 from vidattn import Grid

@@ -3,7 +3,8 @@
 import diffusers
 import torch
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS, random_text, text_mask
 from tests.pipelines.case import FRAME, STEPS, VIDEO, Case, after, case, schedule
 from tests.pipelines.parts import (
     SIZE,
@@ -16,7 +17,6 @@ from tests.pipelines.parts import (
     prompts,
     siglip_encoder,
 )
-from tests.tiny_models import CHANNELS, random_text, text_mask
 
 
 def _hunyuan(pipeline, model, shift=7.0, **components):

@@ -3,10 +3,10 @@
 import diffusers
 import torch
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS, TEXT, random_text
 from tests.pipelines.case import FRAME, STEPS, VIDEO, Case, case, schedule
 from tests.pipelines.parts import AREA, SIZE, SMALL_VAE, assemble, euler, modular, picture, prompts
-from tests.tiny_models import CHANNELS, TEXT, random_text
 
 GUIDED = schedule(calls=2)
 

@@ -7,10 +7,10 @@ from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
 from diffusers.pipelines.ltx2.pipeline_ltx2_hdr_lora import LTX2HDRReferenceCondition
 from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceCondition
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS, TEXT_DIM, random_text, text_mask
 from tests.pipelines.case import FRAME, STEPS, VIDEO, WHOLE, Case, Forward, after, case, schedule
 from tests.pipelines.parts import assemble, clip, euler, masked_prompts, modular, picture
-from tests.tiny_models import CHANNELS, TEXT_DIM, random_text, text_mask
 from vidattn import Grid
 
 # `VIDEO` under a VAE that compresses 8 x 32 x 32.

@@ -6,10 +6,10 @@ import diffusers
 import torch
 from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference, MiniMaxH3VideoReference
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import OLDEST_DIFFUSERS, TEXT, random_text
 from tests.pipelines.case import STEPS, Case, case, schedule
 from tests.pipelines.parts import clip, modular, picture
-from tests.tiny_models import OLDEST_DIFFUSERS, TEXT, random_text
 from vidattn import Grid
 
 # The shortest video that it takes: 124 frames, which are 37 latent ones, with 207 audio tokens for each ear.

@@ -3,7 +3,8 @@
 import diffusers
 import torch
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS, TEXT
 from tests.pipelines.case import VIDEO, Case, after, case, schedule
 from tests.pipelines.parts import (
     SIZE,
@@ -17,7 +18,6 @@ from tests.pipelines.parts import (
     wan_22_vae,
     wan_vae,
 )
-from tests.tiny_models import CHANNELS, TEXT
 
 GUIDED = schedule(calls=2)
 

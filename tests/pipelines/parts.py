@@ -7,8 +7,8 @@ import PIL.Image
 import torch
 import transformers
 
+from tests.helpers.tiny_models import CHANNELS, TEXT, random_text, text_mask
 from tests.pipelines.case import STEPS
-from tests.tiny_models import CHANNELS, TEXT, random_text, text_mask
 
 # `VIDEO` under a VAE that compresses 4 x 8 x 8, in patches of 2 x 2.
 AREA = dict(height=64, width=96, num_inference_steps=STEPS)

@@ -3,7 +3,8 @@
 import diffusers
 import PIL.Image
 
-from tests import tiny_models
+from tests.helpers import tiny_models
+from tests.helpers.tiny_models import CHANNELS
 from tests.pipelines.case import FRAME, VIDEO, Case, after, case, schedule
 from tests.pipelines.parts import (
     AREA,
@@ -18,7 +19,6 @@ from tests.pipelines.parts import (
     wan_22_vae,
     wan_vae,
 )
-from tests.tiny_models import CHANNELS
 
 GUIDED = schedule(calls=2)
 # Noise, a mask and the image's latents. The cross-attention then counts on 512 text tokens.
