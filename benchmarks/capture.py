@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import vidattn
-from vidattn.diffusers.loading import call_arguments, load_pipeline
+from vidattn.cli.loading import call_arguments, load_pipeline
 from vidattn.variants import Dense
 
 

@@ -24,9 +24,9 @@ from diffusers import WanPipeline, WanTransformer3DModel
 import vidattn
 from benchmarks import wan
 from benchmarks.timing import Row, milliseconds, run_parts, save
+from vidattn.cli.loading import default_device
 from vidattn.config.rules import load
 from vidattn.config.writer import dump
-from vidattn.diffusers.loading import default_device
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 

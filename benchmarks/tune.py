@@ -20,7 +20,7 @@ import torch
 import vidattn
 from benchmarks import wan
 from benchmarks.timing import run_parts, save
-from vidattn.diffusers.loading import default_device
+from vidattn.cli.loading import default_device
 from vidattn.tuning.calibrator import Calibrator
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))

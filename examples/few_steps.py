@@ -11,10 +11,9 @@ from pipeline_output import clip_of, frame_rate
 from video_output import write_mp4
 
 import vidattn
-from vidattn.cli import add_generation_flags, one_line_errors
+from vidattn.cli import add_generation_flags, loading, one_line_errors
 from vidattn.cli.keywords import call_keywords
-from vidattn.diffusers import loading
-from vidattn.diffusers.checkpoints import read_file
+from vidattn.diffusers.weights.checkpoints import read_file
 
 MODELS = {"fastwan": "FastVideo/FastWan2.1-T2V-1.3B-Diffusers", "turbowan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"}
 # The noise levels that each was distilled for. TurboDiffusion gives its own as angles.

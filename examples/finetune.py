@@ -29,7 +29,7 @@ from vidattn.cli import add_generation_flags, one_line_errors, positive_int
 from vidattn.config.rules import load as load_config
 from vidattn.config.types import Config
 from vidattn.config.writer import config_text
-from vidattn.diffusers.saving import CONFIG
+from vidattn.diffusers.weights.saving import CONFIG
 
 TEACHER, CHECKPOINT = "teacher", "checkpoint.pt"
 RANK = 32

@@ -15,11 +15,10 @@ from pipeline_output import RATE_KEYWORDS, Clip, clip_of, frame_rate
 from video_output import psnr, write_mp4, write_strips
 
 import vidattn
-from vidattn.cli import add_generation_flags, one_line_errors, positive_int
+from vidattn.cli import add_generation_flags, loading, one_line_errors, positive_int
 from vidattn.cli.keywords import call_keywords
 from vidattn.config.rules import load as load_config
-from vidattn.diffusers import loading
-from vidattn.diffusers.saving import CONFIG, saved_folder
+from vidattn.diffusers.weights.saving import CONFIG, saved_folder
 
 DEMO_PROMPT = "a yellow triangle moving right"
 DEMO_CONFIG = Path(__file__).with_name("auto-any-size.yaml")

@@ -7,7 +7,7 @@ import torch
 from diffusers import DiffusionPipeline
 from video_output import Sound
 
-from vidattn.diffusers.loading import call_parameters
+from vidattn.cli.loading import call_parameters
 
 RATE_KEYWORDS = ("fps", "frame_rate")
 DEFAULT_FRAME_RATE = 16  # That of Wan, AnyFlow, ChronoEdit, Cosmos Predict 2.5 and the demo model.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig, DiffusionPipeline
 from torch.distributed.device_mesh import init_device_mesh
 
-from vidattn.diffusers import loading
+from vidattn.cli import loading
 from vidattn.diffusers.api import transformers_of
 
 

@@ -19,7 +19,7 @@ import vidattn
 from vidattn.config.arguments import keys_of
 from vidattn.config.build import build_example
 from vidattn.config.types import Config, Rule
-from vidattn.diffusers.hooks import installation_of, standing_in
+from vidattn.diffusers.forward.hooks import installation_of, standing_in
 
 # The default learning rates at a width of 256. They fall in inverse proportion to it, as in µP (Yang et al., 2022).
 LORA_LR, FULL_LR, BASE_WIDTH = 2e-3, 3e-4, 256

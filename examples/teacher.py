@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import vidattn
 from vidattn.config.types import TRANSFORMERS
-from vidattn.diffusers.hooks import installation_of
-from vidattn.diffusers.steps import UnknownStep
+from vidattn.diffusers.forward.hooks import installation_of
+from vidattn.diffusers.steps.tracker import UnknownStep
 
 SAMPLES_KEPT = 16  # of each transformer's forwards in one generation
 

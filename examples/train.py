@@ -25,7 +25,7 @@ from video_output import write_strips
 
 import vidattn
 from vidattn.cli import one_line_errors, positive_int
-from vidattn.diffusers.loading import default_device
+from vidattn.cli.loading import default_device
 
 WARMUP_SHARE, DECAY_SHARE = 0.03, 0.7
 REPORT_EVERY = 50

@@ -10,7 +10,7 @@ from vidattn.config.build import build
 from vidattn.config.errors import ConfigError
 from vidattn.core.grid import Grid
 from vidattn.core.patterns import BlockPattern
-from vidattn.diffusers.families import register_model
+from vidattn.diffusers.models.families import register_model
 from vidattn.functional import attention
 from vidattn.layers import SelfAttention
 from vidattn.recording import Recording, record

@@ -20,7 +20,7 @@ from vidattn.cli import bench
 from vidattn.config.arguments import value_schemas
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 from vidattn.recording import stopwatch
 from vidattn.variants.registry import VARIANTS
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from vidattn import cli
+from vidattn.cli import loading
 from vidattn.cli.keywords import call_keywords
-from vidattn.diffusers import loading
 
 pytestmark = pytest.mark.no_gpu
 

@@ -13,7 +13,7 @@ from vidattn.config.reader import presets
 from vidattn.config.rules import load
 from vidattn.config.writer import config_text
 from vidattn.core.runs import Step
-from vidattn.diffusers.hooks import installation_of
+from vidattn.diffusers.forward.hooks import installation_of
 from vidattn.variants import Dense
 
 LONG = 32_760

@@ -34,7 +34,7 @@ def hub(tmp_path, monkeypatch):
                 hub.fetched.add(file)
         return str(tmp_path / "cache" / name)
 
-    monkeypatch.setattr("vidattn.diffusers.checkpoints.snapshot_download", snapshot_download)
+    monkeypatch.setattr("vidattn.diffusers.weights.checkpoints.snapshot_download", snapshot_download)
     monkeypatch.chdir(tmp_path)
     return hub
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import vidattn
 from tests.pipelines import CASES
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 from vidattn.variants.registry import VARIANTS
 
 pytestmark = [pytest.mark.no_gpu, pytest.mark.slow]

@@ -19,7 +19,7 @@ from tests.helpers.sharing import CLUSTER, pattern, watched
 from tests.helpers.tiny_pipelines import PIPELINES, cancel, for_request, generate
 from tests.pipelines import CASES
 from vidattn.config.rules import load
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 
 LARGE = {"height": 128, "width": 192}
 

@@ -14,7 +14,7 @@ from tests.helpers import tiny_models
 from tests.helpers.oracle import ANYWHERE
 from tests.helpers.tiny_models import GRID, MODELS, TEXT, VALID_TEXT
 from vidattn import Grid
-from vidattn.diffusers.families import FAMILIES, REFUSED, family_of
+from vidattn.diffusers.models.families import FAMILIES, REFUSED, family_of
 
 every_model = pytest.mark.parametrize("name", MODELS)
 every_family = pytest.mark.parametrize("name", ["wan", "hunyuan", "cogvideox", "ltx", "mochi"])

@@ -12,7 +12,7 @@ import vidattn
 from tests import ROOT
 from tests.helpers import oracle
 from vidattn import Grid
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 
 PAGE = (ROOT / "docs/own-model.md").read_text(encoding="utf-8")
 SPARSE = {"type": "bsa", "sparsity": 0.75, "chunk": [1, 4, 4]}

@@ -15,7 +15,7 @@ from tests.diffusers.probes import fingerprint, own_weights, run
 from tests.helpers import tiny_models
 from tests.helpers.saved_pipelines import flags_of, saved
 from tests.helpers.tiny_pipelines import PIPELINES
-from vidattn.diffusers import checkpoints
+from vidattn.diffusers.weights import checkpoints
 
 pytestmark = pytest.mark.usefixtures("hub")  # It also moves to an empty folder.
 

@@ -17,7 +17,7 @@ from tests.helpers import tiny_models
 from tests.helpers.oracle import ANYWHERE
 from tests.helpers.tiny_models import GRID
 from vidattn import Grid
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
 from vidattn.config.writer import config_text
-from vidattn.diffusers import saving
+from vidattn.diffusers.weights import saving
 
 FILES = ["vidattn.safetensors", "vidattn.yaml"]
 pytestmark = pytest.mark.usefixtures("hub")  # It also moves to an empty folder.

@@ -8,7 +8,7 @@ import vidattn
 from tests.diffusers.probes import SEEN, SPARSE, fingerprint, marking, recording, run, tags
 from tests.helpers import tiny_models
 from tests.helpers.tiny_pipelines import PIPELINES, generate
-from vidattn.diffusers.sdpa import ReplaceSdpa
+from vidattn.diffusers.forward.sdpa import ReplaceSdpa
 
 
 def dense_below(tokens, attention):

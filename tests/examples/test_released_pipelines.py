@@ -21,7 +21,7 @@ from tests.helpers import tiny_models
 from tests.helpers.saved_pipelines import generate, run_generate, saved
 from tests.pipelines import CASES
 from tests.pipelines.parts import SIZE
-from vidattn.diffusers import loading
+from vidattn.cli import loading
 
 pytestmark = pytest.mark.no_gpu
 

@@ -10,7 +10,7 @@ import PIL.Image
 import torch
 
 from tests import ROOT
-from vidattn.diffusers.loading import FLAGS
+from vidattn.cli.loading import FLAGS
 
 sys.path.insert(0, str(ROOT / "examples"))
 

@@ -15,7 +15,7 @@ import vidattn
 from tests.helpers import oracle, tiny_models
 from tests.parallel.attention_cases import BSA, DENSE, SMALL, SOFTPICK
 from vidattn.config.rules import load
-from vidattn.diffusers.hooks import installation_of, standing_in
+from vidattn.diffusers.forward.hooks import installation_of, standing_in
 from vidattn.diffusers.installation import Installation
 
 CASES = {}

@@ -17,9 +17,9 @@ from tests import pipelines
 from tests.helpers import saved_pipelines
 from tests.parallel.attention_cases import BSA
 from tests.parallel.diffusers_cases import apply_and_enable, assert_close, enable
+from vidattn.cli import loading
 from vidattn.config.rules import load
 from vidattn.config.types import Config
-from vidattn.diffusers import loading
 
 CASES = {}
 

@@ -18,7 +18,7 @@ import torch
 from diffusers.utils import load_image, load_video
 from PIL import Image
 
-from vidattn.diffusers import loading
+from vidattn.cli import loading
 
 # A command sets these itself, and makes one video.
 _RESERVED = ("generator", "output_type", "return_dict", "num_videos_per_prompt", "num_images_per_prompt")

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from vidattn.config.reader import presets
 from vidattn.core.table import format_table
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 from vidattn.variants.base import Attention
 from vidattn.variants.registry import VARIANTS, load_entry_points
 

@@ -22,8 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Calibrates on one dense generation, and writes the fastest config within an error budget."""
     # These import diffusers, which takes seconds that the other commands are spared.
+    from vidattn.cli import loading
     from vidattn.cli.keywords import call_keywords
-    from vidattn.diffusers import loading
     from vidattn.tuning.api import tune
     from vidattn.tuning.result import check_budget, output_paths
 

@@ -36,7 +36,7 @@ def _with_late_budget(rules: list[Rule], name: str, value: Any, place: Place, ow
 
 
 def warmup_for(default: Rule, old_default: Rule, rules: list[Rule]) -> list[Rule]:
-    """Returns a preset's rules, with its warm-up moved from its own default to another, or dropped if that cannot be."""
+    """Returns a preset's rules, with its warm-up moved to another default, or dropped if that has no such dial."""
     result = []
     for rule in rules:
         if not (rule.steps and rule.steps.are_first and rule.type == old_default.type):

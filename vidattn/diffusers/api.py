@@ -6,13 +6,13 @@ from torch import nn
 from vidattn.config.reader import Source
 from vidattn.config.rules import load
 from vidattn.config.types import TRANSFORMERS, Config
-from vidattn.diffusers.checkpoints import Location
-from vidattn.diffusers.families import FAMILIES, is_transformer
-from vidattn.diffusers.hooks import install, installation_of
+from vidattn.diffusers.forward.hooks import install, installation_of
 from vidattn.diffusers.installation import Installation
-from vidattn.diffusers.saving import CONFIG, saved_folder, write
-from vidattn.diffusers.variants import keep_weights
-from vidattn.diffusers.weights import WEIGHTS, Part, load_own, load_weights, own_weights, warn_of_new_weights
+from vidattn.diffusers.models.families import FAMILIES, is_transformer
+from vidattn.diffusers.weights.checkpoints import Location
+from vidattn.diffusers.weights.loading import WEIGHTS, Part, load_own, load_weights, own_weights, warn_of_new_weights
+from vidattn.diffusers.weights.saving import CONFIG, saved_folder, write
+from vidattn.diffusers.weights.variants import keep_weights
 from vidattn.schedule import as_step
 
 

@@ -15,16 +15,16 @@ from vidattn.core.context import Context
 from vidattn.core.grid import Grid, as_grid
 from vidattn.core.runs import Step
 from vidattn.core.torch_internals import outside_transforms
-from vidattn.diffusers import nabla
-from vidattn.diffusers.backend import is_plain_dense, on_chosen_backend
-from vidattn.diffusers.families import FAMILIES, family_of
-from vidattn.diffusers.forward import Forward, LayerState, grid_as_shape
-from vidattn.diffusers.latents import latents_of
-from vidattn.diffusers.mounts import has_processor, unwrapped
-from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
+from vidattn.diffusers.forward.backend import is_plain_dense, on_chosen_backend
+from vidattn.diffusers.forward.mounts import has_processor, unwrapped
+from vidattn.diffusers.forward.state import Forward, LayerState, grid_as_shape
+from vidattn.diffusers.models import nabla
+from vidattn.diffusers.models.families import FAMILIES, family_of
+from vidattn.diffusers.models.latents import latents_of
+from vidattn.diffusers.models.quirks import NO_QUIRKS, Quirks
 from vidattn.diffusers.ranks import ContextParallel, context_parallel_of
-from vidattn.diffusers.steps import NoScheduler, Progress, StepTracker, UnknownStep
-from vidattn.diffusers.variants import variants_for
+from vidattn.diffusers.steps.tracker import NoScheduler, Progress, StepTracker, UnknownStep
+from vidattn.diffusers.weights.variants import variants_for
 from vidattn.recording import is_measuring, is_open
 from vidattn.recording.entries import Site
 from vidattn.schedule import Choice, LayerSchedule

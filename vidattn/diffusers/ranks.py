@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vidattn.core.grid import Grid
 from vidattn.diffusers import internals
-from vidattn.diffusers.families import FAMILIES
+from vidattn.diffusers.models.families import FAMILIES
 from vidattn.parallel.agreement import CallSignature, agree, check_signatures
 from vidattn.parallel.api import parallel_attention
 from vidattn.parallel.exchange import Route, even_shares, exchange

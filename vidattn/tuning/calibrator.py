@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from vidattn.config.rules import load
 from vidattn.core.runs import Step
 from vidattn.diffusers.api import transformers_of
-from vidattn.diffusers.hooks import installation_of, standing_in
+from vidattn.diffusers.forward.hooks import installation_of, standing_in
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.internals import has_cache
-from vidattn.diffusers.steps import UnknownStep
+from vidattn.diffusers.steps.tracker import UnknownStep
 from vidattn.tuning.candidates import DENSE, Candidate
 from vidattn.tuning.observer import Observer
 from vidattn.tuning.profile import Profile, interpolate

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vidattn.diffusers.grids import Inputs
+from vidattn.diffusers.models.grids import Inputs
 
 
 def _as_listed(scheduler: Any) -> Iterator[Tensor]:

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.core.runs import Run, Step
-from vidattn.diffusers import schedulers, timesteps
-from vidattn.diffusers.schedulers import Schedule, schedule_of
-from vidattn.diffusers.timesteps import Convention
+from vidattn.diffusers.models import timesteps
+from vidattn.diffusers.models.timesteps import Convention
+from vidattn.diffusers.steps import schedulers
+from vidattn.diffusers.steps.schedulers import Schedule, schedule_of
 
 # A transformer keeps its key through `remove`, so that the copies of its scheduler serve it after the next `apply`.
 _KEYS: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from vidattn.config.errors import excerpt, show
 from vidattn.config.types import TRANSFORMERS
 from vidattn.core.torch_internals import WRAPPED_MODULES
-from vidattn.diffusers.checkpoints import (
+from vidattn.diffusers.installation import Installation
+from vidattn.diffusers.weights.checkpoints import (
     Location,
     Tensors,
     folder_with,
@@ -21,7 +22,6 @@ from vidattn.diffusers.checkpoints import (
     read_file,
     read_folder,
 )
-from vidattn.diffusers.installation import Installation
 from vidattn.variants.registry import name_of
 
 WEIGHTS = "vidattn.safetensors"

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from vidattn.core.checks import autocast
 from vidattn.core.grid import Grid
 from vidattn.core.torch_internals import SDPA, call_with_last_mode, in_function_forward, outer_modes, saved_tensor_hooks
-from vidattn.diffusers.forward import LayerState, grid_from_shape
-from vidattn.diffusers.quirks import Quirks
+from vidattn.diffusers.forward.state import LayerState, grid_from_shape
+from vidattn.diffusers.models.quirks import Quirks
 from vidattn.diffusers.ranks import context_parallel_attention
 from vidattn.schedule import attend
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vidattn.core.torch_internals import SDPA, in_backward
-from vidattn.diffusers.backend import is_plain_dense
-from vidattn.diffusers.forward import Forward, LayerState
+from vidattn.diffusers.forward.backend import is_plain_dense
+from vidattn.diffusers.forward.mounts import mount, mounted
+from vidattn.diffusers.forward.recompute import forward_of_running_node
+from vidattn.diffusers.forward.sdpa import ReplaceSdpa
+from vidattn.diffusers.forward.state import Forward, LayerState
 from vidattn.diffusers.internals import StockSettings, native_view, unfused_processors
-from vidattn.diffusers.mounts import mount, mounted
-from vidattn.diffusers.quirks import Quirks
-from vidattn.diffusers.recompute import forward_of_running_node
-from vidattn.diffusers.sdpa import ReplaceSdpa
+from vidattn.diffusers.models.quirks import Quirks
 from vidattn.recording import noted_sdpa, sees_calls
 from vidattn.recording.state import at_site
 from vidattn.schedule import LayerSchedule

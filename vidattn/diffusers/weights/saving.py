@@ -13,8 +13,8 @@ from vidattn.config.reader import Source, presets
 from vidattn.config.rules import load
 from vidattn.config.types import Config, Rule
 from vidattn.config.writer import config_text
-from vidattn.diffusers.checkpoints import Location, folder_with, is_hub_name
-from vidattn.diffusers.weights import FORMAT, WEIGHTS, Part, own_weights
+from vidattn.diffusers.weights.checkpoints import Location, folder_with, is_hub_name
+from vidattn.diffusers.weights.loading import FORMAT, WEIGHTS, Part, own_weights
 
 CONFIG = "vidattn.yaml"
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from vidattn.core.checks import as_count
-from vidattn.diffusers import grids, timesteps
-from vidattn.diffusers.grids import FindGrid, patches
-from vidattn.diffusers.quirks import NO_QUIRKS, Quirks
-from vidattn.diffusers.timesteps import Convention
+from vidattn.diffusers.models import grids, timesteps
+from vidattn.diffusers.models.grids import FindGrid, patches
+from vidattn.diffusers.models.quirks import NO_QUIRKS, Quirks
+from vidattn.diffusers.models.timesteps import Convention
 
 FindLayers = Callable[[Any], Iterable[nn.Module]]
 

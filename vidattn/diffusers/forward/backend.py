@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from vidattn.core.precision import Precision
 from vidattn.core.torch_internals import SDPA
+from vidattn.diffusers.forward.mounts import mounted
 from vidattn.diffusers.internals import chosen_backend
-from vidattn.diffusers.mounts import mounted
 from vidattn.schedule import Choice
 from vidattn.variants.dense import Dense
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from vidattn.core.torch_internals import WRAPPED_MODULES
-from vidattn.diffusers.entry import Entry, unwrap_forward, wrap_forward
+from vidattn.diffusers.forward.entry import Entry, unwrap_forward, wrap_forward
 
 _BESIDE = "vidattn"  # Its name in a layer with no processor.
 

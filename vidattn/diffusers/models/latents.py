@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from vidattn.core.latents import Latents
-from vidattn.diffusers.grids import Inputs
-from vidattn.diffusers.timesteps import Convention
+from vidattn.diffusers.models.grids import Inputs
+from vidattn.diffusers.models.timesteps import Convention
 
 _LATENTS = "hidden_states", "latents", "vision_tokens"
 _TIMESTEPS = "timesteps", "t", "sigma"  # What a registered model may have in place of `timestep`.

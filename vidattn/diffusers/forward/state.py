@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vidattn.core.context import Context
 from vidattn.core.grid import Grid
-from vidattn.diffusers.quirks import Quirks
+from vidattn.diffusers.models.quirks import Quirks
 from vidattn.diffusers.ranks import ContextParallel
 from vidattn.recording.entries import Site
 from vidattn.schedule import Choice

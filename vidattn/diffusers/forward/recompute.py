@@ -20,9 +20,9 @@ from vidattn.core.torch_internals import (
     node_number,
     running_node_number,
 )
-from vidattn.diffusers.forward import Forward
+from vidattn.diffusers.forward.state import Forward
 from vidattn.diffusers.installation import Installation
-from vidattn.diffusers.steps import Progress
+from vidattn.diffusers.steps.tracker import Progress
 
 _LOCK = threading.Lock()
 _NODES: "weakref.WeakKeyDictionary[Forward, range]" = weakref.WeakKeyDictionary()

@@ -16,13 +16,14 @@ import torch
 from torch import nn
 
 from vidattn.core import torch_internals
-from vidattn.diffusers import internals, nabla
-from vidattn.diffusers.bindings import Binding, Bindings, Call
-from vidattn.diffusers.entry import Entry, is_shallow_copy, unwrap_forward, wrap_forward
-from vidattn.diffusers.forward import Forward
+from vidattn.diffusers import internals
+from vidattn.diffusers.forward.bindings import Binding, Bindings, Call
+from vidattn.diffusers.forward.entry import Entry, is_shallow_copy, unwrap_forward, wrap_forward
+from vidattn.diffusers.forward.processor import Processors
+from vidattn.diffusers.forward.recompute import FirstPass, FirstPasses, Regions, hook_nodes
+from vidattn.diffusers.forward.state import Forward
 from vidattn.diffusers.installation import Installation
-from vidattn.diffusers.processor import Processors
-from vidattn.diffusers.recompute import FirstPass, FirstPasses, Regions, hook_nodes
+from vidattn.diffusers.models import nabla
 
 _ATTRIBUTE = "_vidattn"
 _LOCK = threading.RLock()

@@ -11,7 +11,7 @@ import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline
 from diffusers.utils import DummyObject, is_cosmos_guardrail_available
 
-from vidattn.diffusers.families import REFUSED
+from vidattn.diffusers.models.families import REFUSED
 
 # The pipelines' keywords that have a flag of their own.
 FLAGS = {

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vidattn.core.context import Context, make_current
-from vidattn.diffusers import graphs
-from vidattn.diffusers.forward import Forward
+from vidattn.diffusers.forward import graphs
+from vidattn.diffusers.forward.state import Forward
 from vidattn.diffusers.installation import Installation
-from vidattn.diffusers.steps import Progress
+from vidattn.diffusers.steps.tracker import Progress
 
 
 class Call(NamedTuple):

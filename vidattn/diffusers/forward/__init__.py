@@ -1,0 +1,1 @@
+"""Runs a forward with the variants, and again where checkpointing recomputes it."""

@@ -1,0 +1,1 @@
+"""Finds the denoising step and the run of a forward."""

@@ -1,0 +1,1 @@
+"""The variants' weights: keeping, finding, loading and saving them."""
