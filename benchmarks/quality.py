@@ -85,12 +85,16 @@ def errors(args: argparse.Namespace) -> dict[str, dict[str, float]]:
 
 
 def presets(args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """Measures the error of the presets' calls from bf16 inputs, in the 8 bits that they take on a GPU."""
+    """Measures the error of the presets' calls from bf16 inputs, in the 8 bits that they take on a GPU.
+
+    A file holds the heads of several layers, so each has a budget of its own.
+    """
     tensors, grid = load(args.file, args.crop)
     tensors = [x.bfloat16() for x in tensors]
     error, column = head_errors(tensors), {}
     for name, config in PRESETS.items():
-        errors = error(vidattn.build({**config, "precision": "8bit"})(*tensors, grid=grid))
+        own = {key: value for key, value in config.items() if key != "budget"}
+        errors = error(vidattn.build({**own, "precision": "8bit"})(*tensors, grid=grid))
         column |= {name: errors.mean().item(), f"{name}, worst head": errors.max().item()}
     return {f"presets on {args.file.stem}": column}
 

@@ -11,7 +11,9 @@ from pipeline_output import clip_of, frame_rate
 from video_output import write_mp4
 
 import vidattn
-from vidattn.cli import add_generation_flags, loading, one_line_errors
+from vidattn.cli import loading
+from vidattn.cli.errors import one_line_errors
+from vidattn.cli.flags import add_generation_flags
 from vidattn.cli.keywords import call_keywords
 from vidattn.diffusers.weights.checkpoints import read_file
 

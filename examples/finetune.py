@@ -25,7 +25,8 @@ from teacher import Sample, named_transformers, record
 from tqdm import tqdm
 
 import vidattn
-from vidattn.cli import add_generation_flags, one_line_errors, positive_int
+from vidattn.cli.errors import one_line_errors
+from vidattn.cli.flags import add_generation_flags, positive_int
 from vidattn.config.rules import load as load_config
 from vidattn.config.types import Config
 from vidattn.config.writer import config_text

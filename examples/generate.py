@@ -15,7 +15,9 @@ from pipeline_output import RATE_KEYWORDS, Clip, clip_of, frame_rate
 from video_output import psnr, write_mp4, write_strips
 
 import vidattn
-from vidattn.cli import add_generation_flags, loading, one_line_errors, positive_int
+from vidattn.cli import loading
+from vidattn.cli.errors import one_line_errors
+from vidattn.cli.flags import add_generation_flags, positive_int
 from vidattn.cli.keywords import call_keywords
 from vidattn.config.rules import load as load_config
 from vidattn.diffusers.weights.saving import CONFIG, saved_folder

@@ -24,7 +24,8 @@ from tqdm import tqdm
 from video_output import write_strips
 
 import vidattn
-from vidattn.cli import one_line_errors, positive_int
+from vidattn.cli.errors import one_line_errors
+from vidattn.cli.flags import positive_int
 from vidattn.cli.loading import default_device
 
 WARMUP_SHARE, DECAY_SHARE = 0.03, 0.7

@@ -5,8 +5,8 @@ import sys
 from demo_pipeline import DEMO_MODEL
 from generate import DEMO_PROMPT, load_pipeline
 
-from vidattn import cli
+from vidattn.cli import commands
 
 if __name__ == "__main__":
     defaults = ["--model", str(DEMO_MODEL), "--prompt", DEMO_PROMPT, "--output", "outputs/tuned.yaml"]
-    cli.main(["tune", *defaults, *sys.argv[1:]], loader=load_pipeline)
+    commands.main(["tune", *defaults, *sys.argv[1:]], loader=load_pipeline)

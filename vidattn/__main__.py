@@ -1,6 +1,6 @@
 """`python -m vidattn`"""
 
-from vidattn.cli import main
+from vidattn.cli.commands import main
 
 if __name__ == "__main__":
     main()

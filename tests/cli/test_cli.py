@@ -15,8 +15,7 @@ import yaml
 from tests import ROOT
 from tests.helpers import tiny_pipelines
 from tests.helpers.any_variant import build_any
-from vidattn import cli
-from vidattn.cli import bench
+from vidattn.cli import bench, commands
 from vidattn.config.arguments import value_schemas
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
@@ -35,7 +34,7 @@ def run(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "SECONDS", 0)
 
     def run(*argv):
-        cli.main([str(argument) for argument in argv])
+        commands.main([str(argument) for argument in argv])
         return [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines()]
 
     return run

@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from vidattn import cli
-from vidattn.cli import loading
+from vidattn.cli import commands, loading
+from vidattn.cli.flags import add_generation_flags
 from vidattn.cli.keywords import call_keywords
 
 pytestmark = pytest.mark.no_gpu
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.no_gpu
 
 def keywords(pipeline, *pairs):
     parser = argparse.ArgumentParser(exit_on_error=False)
-    cli.add_generation_flags(parser)
+    add_generation_flags(parser)
     args = parser.parse_args([f"--arg={pair}" for pair in pairs], argparse.Namespace(prompt="a cat"))
     return call_keywords(getattr(diffusers, f"{pipeline}Pipeline"), args)
 
@@ -121,4 +121,4 @@ def test_the_released_form_of_call_arguments_takes_no_keywords():
 def test_tune_refuses_a_wrong_argument_before_loading(tmp_path):
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": "WanPipeline"}))
     with pytest.raises(SystemExit, match="error: --arg guidance_scale must be a number"):
-        cli.main(["tune", f"--model={tmp_path}", "--prompt=a cat", "--arg=guidance_scale=high"])
+        commands.main(["tune", f"--model={tmp_path}", "--prompt=a cat", "--arg=guidance_scale=high"])

@@ -32,7 +32,8 @@ from tests.helpers.comfyui_host import (
     schedule,
 )
 from tests.helpers.sharing import watched
-from vidattn import ConfigError, cli
+from vidattn import ConfigError
+from vidattn.cli import commands
 from vidattn.comfyui import NODE_CLASS_MAPPINGS, patch
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
@@ -476,20 +477,20 @@ def test_the_variants_with_published_weights_are_refused(name):
 def test_the_command_writes_a_file_that_gives_the_node(tmp_path):
     (tmp_path / "custom_nodes").mkdir()
     for _ in range(2):
-        cli.main(["comfyui", str(tmp_path)])
+        commands.main(["comfyui", str(tmp_path)])
     (path,) = (tmp_path / "custom_nodes").iterdir()
     names = runpy.run_path(str(path))
     assert names["NODE_CLASS_MAPPINGS"] == {"ApplyVidattn": Node}
     assert names["NODE_DISPLAY_NAME_MAPPINGS"] == {"ApplyVidattn": "Apply vidattn"}
     path.write_text("# mine")
     with pytest.raises(SystemExit, match="holds something else"):
-        cli.main(["comfyui", str(tmp_path)])
+        commands.main(["comfyui", str(tmp_path)])
     assert path.read_text() == "# mine"
 
 
 def test_the_command_refuses_another_folder(tmp_path):
     with pytest.raises(SystemExit, match="is not ComfyUI's folder"):
-        cli.main(["comfyui", str(tmp_path)])
+        commands.main(["comfyui", str(tmp_path)])
     assert not list(tmp_path.iterdir())
 
 

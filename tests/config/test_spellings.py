@@ -6,8 +6,7 @@ import pytest
 from jsonschema import Draft7Validator
 
 import vidattn
-from vidattn import cli
-from vidattn.cli import bench
+from vidattn.cli import bench, commands
 from vidattn.config import spellings
 from vidattn.config.reader import read
 from vidattn.config.rules import load
@@ -60,14 +59,14 @@ def test_the_schema_keeps_a_share_within_its_range(text):
 @pytest.mark.parametrize("text", SIZES)
 def test_the_command_takes_sizes(text, capsys, monkeypatch):
     monkeypatch.setattr(bench, "SECONDS", 0)
-    cli.main(["bench", "dense", "--grid", text, "--heads", "1", "--head-size", "16"])
+    commands.main(["bench", "dense", "--grid", text, "--heads", "1", "--head-size", "16"])
     assert "grid 2x4x8 " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("text", ["750%", "750 %", "75e-1", " 7.5", "07.5"])
 def test_the_command_takes_a_share(text):
     with pytest.raises(SystemExit, match=r"^error: budget must be .* got 7\.5$"):
-        cli.main(["tune", "--model", ".", "--prompt", "a cat", "--budget", text])
+        commands.main(["tune", "--model", ".", "--prompt", "a cat", "--budget", text])
 
 
 @pytest.mark.parametrize("text", ["100%", "50%", "0%", " 6400.0 % "])

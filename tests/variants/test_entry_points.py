@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import vidattn
-from vidattn import ConfigError, cli
+from vidattn import ConfigError
+from vidattn.cli import commands
 from vidattn.variants.registry import VARIANTS
 
 SOURCE = '''
@@ -63,13 +64,13 @@ def test_a_package_may_be_imported_first_and_register_itself(install):
 def test_the_command_knows_it(install, capsys, tmp_path):
     install("my-package", "mine")
     (tmp_path / "my.yaml").write_text("attention: mine")
-    cli.main(["check", str(tmp_path / "my.yaml")])
+    commands.main(["check", str(tmp_path / "my.yaml")])
     assert "{type: mine, share: 0.5}" in capsys.readouterr().out
     del VARIANTS["mine"]
-    cli.main(["list", "variants"])
+    commands.main(["list", "variants"])
     assert "Does it my way." in capsys.readouterr().out
     del VARIANTS["mine"]
-    cli.main(["schema"])
+    commands.main(["schema"])
     assert "mine" in json.loads(capsys.readouterr().out)["definitions"]["type"]["anyOf"][0]["enum"]
 
 
@@ -89,7 +90,7 @@ def test_a_broken_package_is_named_and_stops_no_other(install, capsys, source, a
         vidattn.build({"type": "broken"})
     with pytest.raises(ConfigError, match="Did you mean 'dense'"):
         vidattn.build({"type": "desne"})
-    cli.main(["list", "variants"])
+    commands.main(["list", "variants"])
     out, err = capsys.readouterr()
     assert {"bsa", "mine"} <= {line.split()[0] for line in out.splitlines()}
     assert err.startswith("warning: the variant 'broken' of the package broken-package") and err.count("\n") == 1
@@ -100,6 +101,6 @@ def test_a_name_belongs_to_one_package(install, capsys):
         install(f"{package}-package", name)
     with pytest.raises(ImportError, match="first-package and second-package each add a variant 'mine'"):
         vidattn.build({"type": "mine"})
-    cli.main(["list", "variants"])
+    commands.main(["list", "variants"])
     assert "third-package" in capsys.readouterr().err
     assert type(vidattn.build({"type": "bsa"})) is vidattn.variants.BlockSparse

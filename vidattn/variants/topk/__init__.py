@@ -1,3 +1,1 @@
 """`topk`: every query token chooses its own key blocks (Native Sparse Attention, Yuan et al., 2025)."""
-
-from vidattn.variants.topk.variant import TopK as TopK
