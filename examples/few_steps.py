@@ -15,7 +15,7 @@ from vidattn.cli import loading
 from vidattn.cli.errors import one_line_errors
 from vidattn.cli.flags import add_generation_flags
 from vidattn.cli.keywords import call_keywords
-from vidattn.diffusers.weights.checkpoints import read_file
+from vidattn.config.tensor_files import read_file
 
 MODELS = {"fastwan": "FastVideo/FastWan2.1-T2V-1.3B-Diffusers", "turbowan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"}
 # The noise levels that each was distilled for. TurboDiffusion gives its own as angles.

@@ -28,9 +28,9 @@ import vidattn
 from vidattn.cli.errors import one_line_errors
 from vidattn.cli.flags import add_generation_flags, positive_int
 from vidattn.config.rules import load as load_config
+from vidattn.config.saved import CONFIG
 from vidattn.config.types import Config
 from vidattn.config.writer import config_text
-from vidattn.diffusers.weights.saving import CONFIG
 
 TEACHER, CHECKPOINT = "teacher", "checkpoint.pt"
 RANK = 32

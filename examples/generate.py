@@ -1,6 +1,7 @@
 """Generate a video with a diffusers pipeline and a vidattn config, and optionally compare it with dense attention."""
 
 import argparse
+import contextlib
 import re
 import time
 from pathlib import Path
@@ -20,7 +21,9 @@ from vidattn.cli.errors import one_line_errors
 from vidattn.cli.flags import add_generation_flags, positive_int
 from vidattn.cli.keywords import call_keywords
 from vidattn.config.rules import load as load_config
-from vidattn.diffusers.weights.saving import CONFIG, saved_folder
+from vidattn.config.saved import CONFIG
+from vidattn.diffusers.api import transformers_of
+from vidattn.diffusers.weights.files import saved_folder
 
 DEMO_PROMPT = "a yellow triangle moving right"
 DEMO_CONFIG = Path(__file__).with_name("auto-any-size.yaml")
@@ -32,7 +35,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default=str(DEMO_MODEL), help="a hub name or a folder (default: the demo model)")
-    add("--config", help="a preset, a YAML file or a saved folder (default: auto, for the demo without its size rule)")
+    add("--config", help="a preset, a YAML file or a saved folder (default: the one it was trained with, or auto)")
     add("--prompt", help=f"(default: {DEMO_PROMPT})")
     add_generation_flags(parser)
     add("--fps", type=positive_float, help="of the mp4 (default: the model's own)")
@@ -41,8 +44,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--compare", action="store_true", help="also run dense attention, and report times, PSNR and errors")
     add("--ring", type=positive_int, default=1, help="under torchrun, the ranks in a ring (default: 1, Ulysses alone)")
     args = parser.parse_args(argv)
-    if args.config is None:
-        args.config = str(DEMO_CONFIG) if is_demo_folder(Path(args.model)) else "auto"
+    if args.config is None and is_demo_folder(Path(args.model)):
+        args.config = str(DEMO_CONFIG)
     if args.prompt is None and not any(re.match("prompt$|prompt_embeds", each.name) for each in args.arg):
         args.prompt = DEMO_PROMPT
     return args
@@ -54,7 +57,8 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise ValueError(f"--output must be an .mp4 or .png file, not {args.output}")
     if ranks.count() % args.ring:
         raise ValueError(f"--ring must divide the number of processes, {ranks.count()}, got {args.ring}")
-    load_config(args.config if (folder := saved_folder(args.config)) is None else folder / CONFIG)
+    if args.config is not None:
+        load_config(args.config if (folder := saved_folder(args.config)) is None else folder / CONFIG)
     args.output.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -92,6 +96,15 @@ def synchronise() -> None:
         torch.cuda.synchronize()
 
 
+def apply(pipe: DiffusionPipeline, config: str | None) -> None:
+    """Apply a config, or with None the one that vidattn chooses for the model."""
+    vidattn.apply(pipe, *([] if config is None else [config]))
+
+
+def name_of(config: str | None) -> str:
+    return "default" if config is None else Path(config).stem
+
+
 def make_dense(pipe: DiffusionPipeline) -> None:
     """Restore the stock model, except among several ranks, where diffusers' default back end has no ring."""
     if ranks.count() == 1:
@@ -100,7 +113,7 @@ def make_dense(pipe: DiffusionPipeline) -> None:
         vidattn.apply(pipe, "dense")
 
 
-def warm_up(pipe: DiffusionPipeline, call: dict[str, Any], config: str) -> None:
+def warm_up(pipe: DiffusionPipeline, call: dict[str, Any], config: str | None) -> None:
     """Run both kinds of attention briefly at full size, so that neither time includes compiling or choosing kernels.
 
     Where `num_inference_steps` alone does not decide the schedule, the runs are whole ones.
@@ -111,11 +124,13 @@ def warm_up(pipe: DiffusionPipeline, call: dict[str, Any], config: str) -> None:
     brief = call | {"num_inference_steps": WARM_UP_STEPS} if shortened else call
     make_dense(pipe)
     generate(pipe, brief, 0, "warm-up, dense")
-    vidattn.apply(pipe, config)
-    if shortened:
-        # So brief a run could lie wholly within the config's dense first steps.
-        vidattn.set_step(pipe, steps // 2, steps)
-    generate(pipe, brief, 0, f"warm-up, {Path(config).stem}")
+    apply(pipe, config)
+    with contextlib.ExitStack() as hooks:
+        for model in transformers_of(pipe) if shortened else ():
+            # So brief a run could lie wholly within a config's dense first steps.
+            hook = model.register_forward_pre_hook(lambda *_: vidattn.set_step(pipe, steps // 2, steps), prepend=True)
+            hooks.enter_context(hook)
+        generate(pipe, brief, 0, f"warm-up, {name_of(config)}")
     vidattn.set_step(pipe, None)
 
 
@@ -144,11 +159,11 @@ def main(argv: list[str] | None = None) -> None:
         loading.set_tiling(pipe, args.tiling)
     if ranks.count() > 1:
         ranks.share_tokens(pipe, args.ring, args.offload)
-    vidattn.apply(pipe, args.config)
+    apply(pipe, args.config)
     if args.compare:
         warm_up(pipe, call, args.config)
 
-    name = Path(args.config).stem
+    name = name_of(args.config)
     with vidattn.record() as calls:
         (video, sound), seconds = generate(pipe, call, args.seed, name)
     videos = {f"{name}: {seconds:.2f} s": video}

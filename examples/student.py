@@ -19,7 +19,7 @@ import vidattn
 from vidattn.config.arguments import keys_of
 from vidattn.config.build import build_example
 from vidattn.config.types import Config, Rule
-from vidattn.diffusers.forward.hooks import installation_of, standing_in
+from vidattn.diffusers.forward.hooks import installation_of, temporarily_installed
 
 # The default learning rates at a width of 256. They fall in inverse proportion to it, as in µP (Yang et al., 2022).
 LORA_LR, FULL_LR, BASE_WIDTH = 2e-3, 3e-4, 256
@@ -160,7 +160,7 @@ class Student:
             if self.rank is not None:
                 model.save_lora_adapter(folder / name)
             else:
-                with standing_in(model, None):  # So that the variants' tensors are not among the stock ones.
+                with temporarily_installed(model, None):  # So that the variants' tensors are not among the stock ones.
                     model.save_pretrained(folder / name)
         vidattn.save(self.pipe, folder)
 

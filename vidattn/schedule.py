@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vidattn.config.build import Sizes
 from vidattn.config.reader import Source
 from vidattn.config.rules import load
+from vidattn.config.saved import SavedWeights, weights_beside
 from vidattn.config.types import TRANSFORMERS, Config, Rule, Size
 from vidattn.core.checks import as_count, check_tensor
 from vidattn.core.context import CURRENT, Context, Numbers, in_context
@@ -118,7 +119,6 @@ class LayerSchedule(nn.Module):
             self.add_module(names[-1], rule.build(sizes))
             counts[kind] += 1
         self.names = tuple(reversed(names))  # One for each rule.
-        self.shapes = {name: getattr(x, "shape", None) for name, x in self.state_dict().items()}  # As built.
         self.config = Config(self.rules[::-1])
         inner = [module for module in self.modules() if isinstance(module, Attention)]
         self.shares = any(variant._shares_choices for variant in inner)
@@ -240,7 +240,8 @@ class AttentionSchedule(nn.Module):
     `schedule[layer]` is a module for that layer alone, whose `forward` takes the same arguments but `layer`.
 
     Args:
-        config: a preset's name, the path of a YAML file, or a mapping with the contents of one.
+        config: a preset's name, the path of a YAML file, or a mapping with the contents of one. A file that
+            `vidattn.save` wrote brings the weights that lie beside it.
         layers: the number of the model's self-attention layers.
         dim: the channels of a layer's input. Only variants with parameters need it, `heads` and `head_dim`.
 
@@ -265,6 +266,19 @@ class AttentionSchedule(nn.Module):
         runs = Runs()
         self.layers = nn.ModuleList(LayerSchedule(rules, sizes, n, runs) for n, rules in enumerate(by_layer))
         self._layers_differ = len(self) > 1 and bool(self.state_dict() or any(each.reuses for each in self))
+        if self.state_dict() and (path := weights_beside(self._config)) is not None:
+            self._load(SavedWeights(path))
+
+    def _load(self, saved: SavedWeights) -> None:
+        (checkpoint := saved.checkpoint(None)).check_layers(len(self))
+        for number, layer in enumerate(self):
+            for name, variant in layer.named_children():
+                if not (wanted := variant.state_dict()):
+                    continue
+                if (stored := checkpoint.name_for(number, name, variant)) is None:
+                    raise checkpoint.lack_error(number, name, wanted)
+                variant.load_state_dict(checkpoint.read(number, stored, wanted), strict=False)
+        checkpoint.check_pair(self._config)
 
     def __len__(self) -> int:
         return len(self.layers)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import vidattn
+from vidattn.diffusers.api import transformers_of
 from vidattn.variants.dense import Dense
 
 
@@ -91,10 +92,19 @@ class Learned(Dense):
 
 
 LEARNED = {"type": "learned"}
+VSA = {"type": "vsa", "sparsity": 0.5, "chunk": [2, 2, 4]}
 
 
 def own_weights(model):
     return {name: x for name, x in model.state_dict(keep_vars=True).items() if ".variants." in name}
+
+
+def trained(model, config=LEARNED):
+    """Applies a config, and moves each of its variants' tensors from where it starts."""
+    vidattn.apply(model, config)
+    for x in (x for each in transformers_of(model) for x in own_weights(each).values()):
+        x.detach().add_(torch.randn_like(x) / 4)
+    return model
 
 
 def recording(tag=""):

@@ -69,8 +69,19 @@ def test_apply_and_remove_reach_through_a_wrapper(wrap):
     generate(pipe, arguments)
     assert tags() == GUIDED
     vidattn.set_step(pipe.transformer, 5, 8)
-    generate(pipe, arguments)
-    assert tags() == "5" * 8
+    run(pipe.transformer, tiny_models.wan()[1])
+    assert tags() == "5"
+
+
+def test_a_forward_can_be_put_aside_and_bound_again_as_cache_dit_does():
+    model, inputs = tiny_models.wan()
+    vidattn.apply(model, SPARSE)
+    expected, original = run(model, inputs), model.forward
+    model.forward = lambda *args, **kwargs: original(*args, **kwargs)
+    model.forward = original.__get__(model)
+    assert torch.equal(run(model, inputs), expected) and torch.equal(run(model.forward, inputs), expected)
+    vidattn.remove(model)
+    assert "forward" not in vars(model)
 
 
 def test_a_module_with_two_transformers_is_refused():

@@ -52,7 +52,7 @@ def test_the_default_shares_in_every_step_and_keeps_nothing_between_them():
 def test_state_is_freed_by_the_last_branch(guidance, kept, set_step):
     (pipe, arguments), sizes = wan(guidance_scale=guidance), []
     if set_step:
-        vidattn.set_step(pipe, 2, 9)
+        arguments["callback_on_step_end"] = lambda _, step, *__: vidattn.set_step(pipe, step + 1, 9) or {}
     with watched() as seen, pipe.transformer.register_forward_hook(lambda *_: sizes.append(seen.bytes())):
         generate(pipe, arguments)
         assert not seen.bytes()

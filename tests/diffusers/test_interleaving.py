@@ -1,17 +1,26 @@
-"""Whatever was done to a pipeline before, it gives the videos and gradients of a fresh one with its config."""
+"""Whatever was done to a pipeline before, it gives the videos and gradients of a fresh one with its config.
+
+And no trained value is ever lost.
+"""
 
 import contextlib
 import copy
 import functools
+import itertools
 import pickle
 import random
+import re
 
+import accelerate
+import peft
 import pytest
 import torch
+from diffusers import WanTransformer3DModel
+from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import vidattn
-from tests.diffusers.probes import MARKED, SPARSE, marking, video
+from tests.diffusers.probes import MARKED, SPARSE, VSA, marking, run, video
 from tests.helpers import tiny_models, tiny_pipelines
 from tests.helpers.tiny_pipelines import cancel, for_request, generate
 
@@ -162,3 +171,145 @@ def test_any_history_gives_the_results_of_a_fresh_model(seed):
     user.generate()
     while user.waiting:
         user.backward()
+
+
+SLA = {"type": "sla", "sparsity": 0.5, "block": 16, "key_block": 16}
+WITH_WEIGHTS = [
+    VSA,
+    VSA | {"sparsity": 0.7},
+    SLA,
+    {"attention": VSA, "overrides": [{"layers": [0], "attention": "dense"}]},
+    {"attention": SLA, "overrides": [{"layers": [1], "attention": VSA}]},
+    "dense",
+    SPARSE,
+]
+
+
+class _Trainer:
+    """Each public method is one thing that a user does. `values` has what each weight must be, kept apart."""
+
+    def __init__(self, seed, folder):
+        self.choose, self.folder, self.count = random.Random(seed).choice, folder, itertools.count()
+        self.model, self.inputs = tiny_models.wan()
+        self.model.requires_grad_(False)
+        self.values, self.saves, self.config, self.can_train = {}, {}, None, True
+        self.parameters = {}  # as an optimizer has them
+        self._apply(VSA)
+        self.train()
+
+    def _weights(self, model=None):
+        named = (model or self.model).named_parameters()
+        return {name.replace("base_layer.", ""): x for name, x in named if ".variants." in name and "lora" not in name}
+
+    def _apply(self, config):
+        vidattn.apply(self.model, config)
+        self.config = config
+        for name, x in self._weights().items():
+            assert self.parameters.setdefault(name, x) is x or not self.can_train, f"{name} was replaced"
+
+    def _check(self, model, config, values):
+        """Compares outputs, so that it sees through any offload."""
+        vidattn.apply(fresh := tiny_models.wan()[0], config)
+        for name, x in self._weights(fresh).items():
+            x.detach().copy_(values.get(name, 0))
+        assert torch.equal(run(model, self.inputs), run(fresh, self.inputs))
+
+    def configure(self):
+        self._apply(self.choose(WITH_WEIGHTS))
+        self._check(self.model, self.config, self.values)
+
+    def remove(self):
+        vidattn.remove(self.model)
+        self.config = None
+        assert not self._weights()
+
+    def train(self):
+        if self.can_train and (weights := self._weights()):
+            optimizer = torch.optim.SGD([self.parameters[name].requires_grad_() for name in weights], 1.0)
+            video(self.model, self.inputs).square().mean().backward()
+            optimizer.step()
+            self.model.zero_grad()
+            self.values |= {name: x.detach().clone() for name, x in weights.items()}
+
+    def fail_to_apply(self):
+        with pytest.raises(ValueError, match="no such file"):
+            vidattn.apply(self.model, self.choose(WITH_WEIGHTS), weights=self.folder / "missing")
+
+    def copy(self):
+        if self.can_train:
+            self.model, self.parameters = copy.deepcopy((self.model, self.parameters))
+
+    def save(self):
+        if self.config is None:
+            return
+        folder = self.folder / self.choose("ab")
+        try:
+            vidattn.save(self.model, folder)
+        except ValueError as error:
+            assert re.search("adapter|would drop|another transformer", str(error))
+        else:
+            self.saves[folder] = self.config, dict(self.values)
+
+    def open_a_save(self):
+        """Every save that was not replaced by its own model still has all that it had."""
+        for folder, (config, values) in self.saves.items():
+            vidattn.apply(model := tiny_models.wan()[0], folder)
+            self._check(model, config, values)
+            vidattn.apply(model, other := self.choose(WITH_WEIGHTS))
+            self._check(model, other, values)
+
+    def load_a_save(self):
+        if self.saves:
+            config, values = self.saves[folder := self.choose(list(self.saves))]
+            self._apply(folder)
+            self.config, self.values = config, self.values | values
+            # A weight that was still at 0 when it was saved has been loaded too.
+            stored = load_file(folder / "vidattn.safetensors")
+            for name in self.values.keys() - values.keys():
+                if (
+                    "transformer.layers." + name.removeprefix("blocks.").replace("attn1.processor.variants.", "")
+                    in stored
+                ):
+                    del self.values[name]
+            self._check(self.model, config, self.values)
+
+    def start_again_from_files(self):
+        if self.can_train and self.config is not None and not hasattr(self.model, "peft_config"):
+            self.model.save_pretrained(folder := self.folder / str(next(self.count)))
+            vidattn.save(self.model, folder)
+            self.model, self.parameters = WanTransformer3DModel.from_pretrained(folder).to(self.model.device), {}
+            vidattn.apply(self.model)
+            self._check(self.model, self.config, self.values)
+            self._apply(self.config)
+
+    def add_an_adapter(self):
+        """It starts at 0, and so changes no result."""
+        if self.can_train and not hasattr(self.model, "peft_config"):
+            self.model.add_adapter(peft.LoraConfig(r=2, target_modules=self.choose(["all-linear", ["to_q"]])))
+
+    def offload(self):
+        if self.can_train and self.choose([False, True]):
+            self.can_train, device = False, self.model.device
+            if self.choose([False, True]):
+                accelerate.cpu_offload(self.model, device)
+                return
+            kind = self.choose([{"offload_type": "leaf_level"}, {"num_blocks_per_group": 1}])
+            where = self.choose([{"low_cpu_mem_usage": True}, {"offload_to_disk_path": str(self.folder / "disk")}])
+            self.model.enable_group_offload(device, **kind, **where)
+
+
+TRAINER_ACTIONS = [name for name in vars(_Trainer) if name[0] != "_"] + 3 * ["configure", "train"] + ["save"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the new parameters")
+@pytest.mark.parametrize("seed", range(16))
+def test_no_history_loses_a_trained_value(seed, tmp_path):
+    user = _Trainer(seed, tmp_path)
+    for _ in range(30):
+        print(action := user.choose(TRAINER_ACTIONS))
+        getattr(user, action)()
+    user.open_a_save()
+    for config in (VSA, SLA):
+        user._apply(config)
+        user._check(user.model, config, user.values)

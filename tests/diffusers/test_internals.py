@@ -11,7 +11,17 @@ PACKAGE = ROOT / "vidattn"
 INTERNALS = PACKAGE / "diffusers/internals.py"
 HOSTS = ("diffusers", "tuning", "cli")  # The packages that are handed diffusers' objects.
 # Ours, torch's and Python's.
-NOT_OF_DIFFUSERS = {"_vidattn", "_takes_hidden_states", "_modules", "_orig_mod", "_replace", "_asdict", "_fields"}
+NOT_OF_DIFFUSERS = {
+    "_vidattn",
+    "_vidattn_slots",
+    "_vidattn_lineage",
+    "_takes_hidden_states",
+    "_modules",
+    "_orig_mod",
+    "_replace",
+    "_asdict",
+    "_fields",
+}
 FILE_KEYS = {"_class_name"}  # of model_index.json, which every published pipeline has
 
 

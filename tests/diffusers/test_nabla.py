@@ -1,5 +1,6 @@
 """Kandinsky 5 with its own sparse attention on."""
 
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,15 @@ def test_the_pipeline_gives_the_stock_video_with_the_default_preset():
     with vidattn.record() as calls:
         assert_same(case.generate(**size), stock)
     assert calls and all(call.kept < 0.6 for call in calls)
+
+
+def test_with_no_config_a_long_video_runs_the_model_s_own_attention():
+    model, inputs = sparse_model()
+    stock = run(model, inputs)
+    vidattn.apply(model, min_tokens=0)
+    with vidattn.record() as calls, warnings.catch_warnings(action="error"):
+        assert_same(run(model, inputs), stock)
+    assert {call.variant for call in calls} == {"nabla"}
 
 
 def test_keys_of_the_config_come_before_the_models():

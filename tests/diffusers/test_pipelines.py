@@ -1,6 +1,7 @@
 """Whole pipelines against stock, and the step that each forward is taken for."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import diffusers
@@ -143,15 +144,36 @@ def test_a_modular_pipeline_with_only_its_reference_transformer():
     assert tags() == "aa"
 
 
-def test_a_set_step_wins_until_it_is_cleared():
+@pytest.mark.parametrize("scheduler", ["its own", "a copy", "swapped in"])
+def test_a_run_clears_a_step_that_was_set_before_it(scheduler):
     pipe, arguments = tiny_pipelines.wan_22_pipeline()
     vidattn.apply(pipe, BY_STEP)
     vidattn.set_step(pipe, 6, 8)
-    generate(pipe, arguments)
-    assert tags() == "6" * 8
-    vidattn.set_step(pipe, None)
-    generate(pipe, arguments)
+    if scheduler == "swapped in":
+        pipe.scheduler = type(pipe.scheduler).__bases__[0].from_config(pipe.scheduler.config)
+    generate(tiny_pipelines.for_request(pipe) if scheduler == "a copy" else pipe, arguments)
     assert tags() == GUIDED
+
+
+def test_a_step_that_is_set_within_a_run_wins_until_it_is_cleared():
+    pipe, arguments = tiny_pipelines.wan_22_pipeline()
+    vidattn.apply(pipe, BY_STEP)
+    generate(
+        pipe,
+        arguments,
+        callback_on_step_end=lambda _, step, *__: vidattn.set_step(pipe, None if step > 1 else 6, 8) or {},
+    )
+    assert tags() == "00666633"
+
+
+def test_a_run_on_another_thread_follows_its_scheduler_and_leaves_this_thread_s_step():
+    (pipe, arguments), (_, inputs) = tiny_pipelines.wan_pipeline(), tiny_models.wan()
+    vidattn.apply(pipe, BY_STEP)
+    vidattn.set_step(pipe, 6, 8)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(generate, pipe, arguments).result()
+    run(pipe.transformer, inputs)
+    assert tags() == GUIDED + "6"
 
 
 def test_an_idle_scheduler_gives_no_step():

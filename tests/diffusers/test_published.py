@@ -54,6 +54,7 @@ def assert_loaded(model, tensors):
     ("preset", "name", "size"),
     [
         ("fastwan", GATE, 64),
+        ("fastwan", f"model.diffusion_model.{GATE}", 64),
         ("turbowan", PROJECTION, 32),
         ("turbowan", f"net.{PROJECTION}", 32),
         ("turbowan", PROJECTION.replace("self_attn", "attn1"), 32),
@@ -67,12 +68,27 @@ def test_each_layout_is_read(preset, name, size, file, recwarn):
     assert not [each for each in recwarn if "zero" in str(each.message)] and run(model, inputs).isfinite().all()
 
 
-def test_minimax_s_gates_have_no_bias():
+@pytest.mark.parametrize("ending", ["weight", "set_weight"], ids=["a checkpoint", "FastH3's adapter"])
+def test_minimax_s_gates_have_no_bias(ending):
     model, _ = tiny_models.minimax_h3()
     layers = [block.attn for block in model.transformer_blocks]
-    name = "transformer_blocks.{}.attn.to_gate_compress.weight"
+    name = "transformer_blocks.{}.attn.to_gate_compress." + ending
     tensors = {name.format(n): torch.randn(layer.to_q.weight.shape) for n, layer in enumerate(layers)}
-    vidattn.apply(model, {"type": "vsa", "bias": False}, weights=write_file(tensors, "h3.safetensors"))
+    file = write_file(tensors, "h3.safetensors")
+    for config, message in [((), '"bias": False'), (("fastwan",), "set bias: false")]:
+        with pytest.raises(ValueError, match=message):
+            vidattn.apply(model, *config, weights=file)
+    vidattn.apply(model, {"type": "vsa", "bias": False}, weights=file)
+    assert_loaded(model, tensors)
+
+
+@pytest.mark.parametrize("config", ["dense", {"preset": "fastwan", "overrides": [{"layers": 0, "attention": "dense"}]}])
+def test_weights_that_the_config_does_not_use_are_kept(config):
+    (model, inputs), tensors = tiny_models.wan(), extra(GATE, 64)
+    vidattn.apply(model, config, weights=write_file(tensors, "gates.safetensors"))
+    assert run(model, inputs).isfinite().all()
+    Path("gates.safetensors").unlink()
+    vidattn.apply(model, "fastwan")
     assert_loaded(model, tensors)
 
 
@@ -81,9 +97,9 @@ def test_only_the_shards_and_tensors_that_are_needed_are_fetched_and_read(hub, m
     tensors, read, read_tensor = (
         {name: extra(GATE, 64) for name in ("transformer", "transformer_2")},
         [],
-        checkpoints._read_tensor,
+        checkpoints.read_tensor,
     )
-    monkeypatch.setattr(checkpoints, "_read_tensor", lambda path, name: read.append(name) or read_tensor(path, name))
+    monkeypatch.setattr(checkpoints, "read_tensor", lambda path, name: read.append(name) or read_tensor(path, name))
     for name, own in tensors.items():
         write_shards(pipe.transformer, own, hub.root / "owner/name" / name)
     vidattn.apply(pipe, "fastwan", weights="owner/name")
@@ -108,8 +124,9 @@ BIAS = "blocks.1.to_gate_compress.bias"
         ("fastwan", {BIAS: None}, f"lacks the tensor {BIAS}$"),
         ("fastwan", {BIAS.replace("1", "2"): torch.ones(64)}, "has the tensor 'blocks.2.to_gate_compress.bias'"),
         ("fastwan", {BIAS: torch.ones(32)}, rf"{BIAS} in the shape \[32\], not \[64\]"),
-        ("turbowan", {}, r"lacks the tensor .*blocks\.0\.self_attn\.attn_op\.local_attn\.proj_l\.weight and 3 more"),
-        ("bsa", {}, "has the tensor 'blocks.0.to_gate_compress.bias' and 3 more, which no variant here takes"),
+        ("turbowan", {}, r"lacks the tensor .*blocks\.0\.self_attn\.attn_op\.local_attn\.proj_l\.weight$"),
+        ({"type": "vsa", "bias": False}, {}, "has the tensor 'blocks.0.to_gate_compress.bias', which no variant here"),
+        ("fastwan", {f"net.{BIAS}": torch.ones(64)}, f"has the tensor 'net.{BIAS}'"),
         ("fastwan", {"code": Payload()}, "model.pth cannot be read"),
     ],
 )
@@ -184,7 +201,8 @@ def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, where, tmp
         else:
             flags.append(f"--weights={(file := write_file(original_names(tuned) | extra(PROJECTION, 32), 'a.pth'))}")
         few_steps.main([kind, *flags])
-    assert Path("outputs/video.mp4").exists()
+        few_steps.main([kind, *flags, "--config=dense"])
+    assert Path("outputs/video.mp4").exists() and not torch.equal(*seen)
 
     vidattn.apply(tuned, kind, weights=file)
 

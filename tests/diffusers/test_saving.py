@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import vidattn
-from tests.diffusers.probes import LEARNED, fingerprint, own_weights, run, video
+from tests.diffusers.probes import LEARNED, fingerprint, run, trained, video
 from tests.helpers import tiny_models
 from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.config.reader import presets
@@ -22,15 +22,6 @@ from vidattn.diffusers.weights import saving
 
 FILES = ["vidattn.safetensors", "vidattn.yaml"]
 pytestmark = pytest.mark.usefixtures("hub")  # It also moves to an empty folder.
-
-
-def trained(model, config=LEARNED):
-    """Applies a config, and moves each of its variants' tensors from where it starts."""
-    vidattn.apply(model, config)
-    transformers = [model] if isinstance(model, torch.nn.Module) else [model.transformer, model.transformer_2]
-    for x in (x for each in transformers for x in own_weights(each).values()):
-        x.detach().add_(torch.randn_like(x) / 4)
-    return model
 
 
 def pair():

@@ -164,7 +164,7 @@ def test_held_out_loss_ignores_the_seed_and_minutes_end_the_run(demo_folder, tmp
 
 def test_the_demos_config_is_auto_without_its_size_rule():
     assert config_text(load(generate.DEMO_CONFIG)) == config_text(load("auto").without("tokens").without("pairs"))
-    assert generate.parse_arguments(["--model", "owner/name"]).config == "auto"
+    assert generate.parse_arguments(["--model", "owner/name"]).config is None
 
 
 def test_a_saved_folder_is_a_config(demo_folder, tmp_path, capsys):

@@ -15,7 +15,7 @@ import vidattn
 from tests.helpers import oracle, tiny_models
 from tests.parallel.attention_cases import BSA, DENSE, SMALL, SOFTPICK
 from vidattn.config.rules import load
-from vidattn.diffusers.forward.hooks import installation_of, standing_in
+from vidattn.diffusers.forward.hooks import installation_of, temporarily_installed
 from vidattn.diffusers.installation import Installation
 
 CASES = {}
@@ -170,7 +170,7 @@ def ltx_2_is_refused_where_stock_fails():
 
 def assert_cannot_be_tuned(model):
     watcher = Installation(model, load("dense"), None, None)
-    with pytest.raises(NotImplementedError, match="Tune in one process"), standing_in(model, watcher):
+    with pytest.raises(NotImplementedError, match="Tune in one process"), temporarily_installed(model, watcher):
         pass
 
 

@@ -28,9 +28,17 @@ def read(source: Source) -> tuple[Any, Place]:
         return source, Place()
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"config must be a preset's name, the path of a YAML file or a mapping, got {show(source)}")
+    return parse(_decode(_read_bytes(path := _path_of(source))), path)
+
+
+def file_of(source: Source) -> Path | None:
+    """Returns the file that `read` reads, or None for a mapping."""
+    return None if isinstance(source, Mapping) else Path(_path_of(source)).absolute()
+
+
+def _path_of(source: str | os.PathLike[str]) -> str:
     preset = presets().get(source.strip().lower()) if isinstance(source, str) else None
-    path = str(preset) if preset else os.path.expanduser(source)
-    return parse(_decode(_read_bytes(path)), path)
+    return str(preset) if preset else os.path.expanduser(source)
 
 
 def _read_bytes(path: str) -> bytes:

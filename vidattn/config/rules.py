@@ -7,19 +7,21 @@ from typing import Any
 from vidattn.config.build import build_example, class_of
 from vidattn.config.dials import BUDGETS, DIALS, warmup_for, with_budget, with_dials
 from vidattn.config.errors import Place, check_keys, show, suggest
-from vidattn.config.reader import Source, presets, read
+from vidattn.config.reader import Source, file_of, presets, read
 from vidattn.config.selectors import is_list, read_attention, read_bound, read_override
 from vidattn.config.types import Config, Rule, Steps
 
-KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides"
+KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides", "weights_id"
 
 
 def load(source: Source | Config, **dials: Any) -> Config:
     """Reads a config, turns any `dials`, and checks all that can be checked without a model."""
     dials = {name: value for name, value in dials.items() if value is not None}
-    config = source if isinstance(source, Config) else as_config(*read(source))
-    owner = f"the preset {source.strip().lower()}" if _is_preset(source) and isinstance(source, str) else "this config"
-    return Config(tuple(with_dials(list(config.rules), dials, Place("apply"), owner))) if dials else config
+    config = source if isinstance(source, Config) else replace(as_config(*read(source)), file=file_of(source))
+    if not dials:
+        return config
+    owner = next((f"the preset {name}" for name, file in presets().items() if file == config.file), "this config")
+    return replace(config, rules=tuple(with_dials(list(config.rules), dials, Place("apply"), owner)))
 
 
 def as_config(data: Any, place: Place) -> Config:
@@ -30,7 +32,10 @@ def as_config(data: Any, place: Place) -> Config:
         and not {"attention", "overrides", "version", "preset"} & data.keys()
     ):
         return Config(tuple(_checked([Rule(dict(data), place)])))
-    return Config(tuple(_rules(data, place)))
+    rules = tuple(_rules(data, place))
+    if not isinstance(weights_id := data.get("weights_id"), str | None):
+        raise (place / "weights_id").error(f"expected the id that save wrote, got {show(weights_id)}")
+    return Config(rules, weights_id=weights_id)
 
 
 def _checked(rules: list[Rule]) -> list[Rule]:

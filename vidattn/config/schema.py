@@ -136,13 +136,14 @@ def schema_text(variants: Mapping[str, type[Attention]]) -> str:
     stage = {"first": {"anyOf": _STEP_BOUND}} | {name: {"anyOf": _SHARE} for name in BUDGETS}
     file = {
         "version": {"enum": [1, "1"]},
+        "weights_id": {"description": "Pairs a saved config with its weights.", "type": ["string", "null"]},
         "preset": {"description": "The preset that this config differs from.", "anyOf": _words(list(presets()))},
         "attention": _ref("attention"),
         "sparsity": {"description": "The share of keys that the late steps skip.", "anyOf": _SHARE},
         "max_error": {"description": "The bound on each head's error in the late steps.", "anyOf": _SHARE},
         "min_tokens": {"description": "Calls with fewer queries run the stock attention.", "anyOf": _COUNT},
         "warmup": {
-            "description": "Budgets for the first steps. Later stages win, and the last has at least one step.",
+            "description": "Budgets for the first steps. The one with most keys wins, and has at least one step.",
             "type": ["array", "null"],
             "items": _mapping(stage, required=["first"], minProperties=2, maxProperties=2),
         },

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from vidattn.config.build import Sizes, build_at
@@ -127,6 +128,8 @@ class Config:
     """The default rule, then the overrides in the order written."""
 
     rules: tuple[Rule, ...]
+    file: Path | None = None  # that it was read from
+    weights_id: str | None = None  # of the weights that were saved with it
 
     def place_of(self, selector: str) -> Place | None:
         """Returns where the config first uses a selector, or None if it does not."""
@@ -138,11 +141,12 @@ class Config:
 
     def without(self, selector: str) -> "Config":
         """Returns the config less the rules that use a selector."""
-        return Config(tuple(rule for rule in self.rules if getattr(rule, selector) is None))
+        return replace(self, rules=tuple(rule for rule in self.rules if getattr(rule, selector) is None))
 
     def for_transformer(self, name: str) -> "Config":
         """Returns the rules of one of a pipeline's transformers, which then no longer need its name."""
-        return Config(tuple(replace(rule, transformer=None) for rule in self.rules if rule.transformer in (None, name)))
+        own = (replace(rule, transformer=None) for rule in self.rules if rule.transformer in (None, name))
+        return replace(self, rules=tuple(own))
 
     def by_layer(self, count: int, model: str) -> list[list[Rule]]:
         """Lists the rules that can win in each of `count` layers, strongest first. The last always holds."""

@@ -1,99 +1,162 @@
-"""What the hosts need of PyTorch that has no public name. Check this file first when PyTorch changes."""
+"""What vidattn needs of PyTorch that has no public name. Check this file first when PyTorch changes.
+
+Each name is looked up for one feature. If it is gone, only that feature raises.
+"""
 
 import contextlib
 import functools
 import inspect
+import pkgutil
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import overrides
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
+from torch.utils.module_tracker import ModuleTracker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-SDPA = torch._C._nn.scaled_dot_product_attention  # What a function mode sees, whatever `F` holds under that name.
+
+class Missing:
+    """Stands in for a private name that this PyTorch lacks, and raises when it is used."""
+
+    def __init__(self, name: str, feature: str) -> None:
+        self.name, self.feature = name, feature
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"vidattn needs {self.name} for {self.feature}, and PyTorch {torch.__version__} has changed that private "
+            "name. Upgrade vidattn, or install an earlier PyTorch."
+        )
+
+
+def private(name: str, feature: str) -> Any:
+    """Returns the object with a dotted name, or else a `Missing`."""
+    try:
+        return pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
+    except (ImportError, AttributeError):
+        return Missing(name, feature)
+
+
+def _first_missing(*found: Any) -> Missing | None:
+    return next((each for each in found if isinstance(each, Missing)), None)
+
+
+# What a function mode sees, whatever `F` holds under that name.
+SDPA = private("torch._C._nn.scaled_dot_product_attention", "") or torch.nn.functional.scaled_dot_product_attention
 
 # Where the wrappers of checkpointing, FSDP and torch.compile keep their module.
 WRAPPED_MODULES = "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"
 
+_CHECKPOINTING, _TRANSFORMS, _MODES = "gradient checkpointing", "torch.func", "running under a function mode"
+_is_fwd_grad_enabled = private("torch._C._is_fwd_grad_enabled", _CHECKPOINTING)
+_next_node_number = private("torch.autograd._get_sequence_nr", _CHECKPOINTING)
+_running_node = private("torch._C._current_autograd_node", _CHECKPOINTING)
+_NO_CHECKPOINTING = _first_missing(_is_fwd_grad_enabled, _next_node_number, _running_node)
+_top_hooks, _pop_hooks, _push_hooks = (
+    private(f"torch._C._autograd._{verb}_saved_tensors_default_hooks", _CHECKPOINTING)
+    for verb in ("top", "pop", "push")
+)
+_are_transforms_active = private("torch._C._are_functorch_transforms_active", _TRANSFORMS) or (lambda: False)
+_disable_transforms = private("torch._C._DisableFuncTorch", _TRANSFORMS)
+_mode_stack, _pop_mode, _push_mode = (
+    private(f"torch.overrides.{name}", _MODES)
+    for name in ("_get_current_function_mode_stack", "_pop_mode", "_push_mode")
+)
+_disable_dynamo = private("torch._disable_dynamo", "")
+_TRACKER = ModuleTracker()
+
 
 def in_backward() -> bool:
     """Tells whether this thread is running a backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return _TRACKER.is_bw
 
 
 def in_function_forward() -> bool:
     """Tells whether this thread is inside an `autograd.Function`'s forward, as under reentrant checkpointing."""
-    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if _NO_CHECKPOINTING is not None:  # The recomputation will raise.
+        return False
+    return not (torch.is_grad_enabled() or _is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def saved_tensor_hooks() -> object | None:
     """Returns the hook that packs the tensors which autograd saves now, as under checkpointing, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
+    if _top_hooks:
+        hooks = _top_hooks(True)
+        return hooks and hooks[0]
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:  # There is one, which cannot be named.
+        return True
 
 
 def checkpoint_regions() -> Iterator[tuple[object, object | None]]:
-    """Yields the non-reentrant checkpoints that this thread is in, innermost first.
+    """Yields the non-reentrant checkpoints that this thread is in, innermost first, as far as it recognises them.
 
     Each is an object that lives as long as the region can be recomputed, and then another for this one recomputation,
     or None in the first pass. PyTorch shows only the innermost hooks, and keeps both objects in their closures.
     """
-    autograd, stack = torch._C._autograd, []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
+    stack = []
+    while _top_hooks and _pop_hooks and _push_hooks and (hooks := _top_hooks(True)):
         stack.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
+        _pop_hooks()
     for hooks in reversed(stack):
-        autograd._push_saved_tensors_default_hooks(*hooks)
+        _push_hooks(*hooks)
     for pack, _ in stack:
         if inspect.isfunction(hook := inspect.unwrap(pack)) and hook.__module__ == "torch.utils.checkpoint":
             names = inspect.getclosurevars(hook).nonlocals
-            yield (names["frame"], None) if "frame" in names else (names["target_frame_ref"](), pack)
+            if "frame" in names:
+                yield names["frame"], None
+            elif "target_frame_ref" in names:
+                yield names["target_frame_ref"](), pack
 
 
-@contextlib.contextmanager
-def outside_transforms() -> Iterator[None]:
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """Suspends `torch.func`'s transforms, under which no tensor's values can be read."""
-    with torch._C._DisableFuncTorch():
-        yield
+    return _disable_transforms() if in_transform() else contextlib.nullcontext()
 
 
 def in_transform() -> bool:
     """Tells whether a transform of `torch.func` is running, such as vmap."""
-    return torch._C._are_functorch_transforms_active()
+    return _are_transforms_active()
 
 
 def may_be_checkpointed() -> bool:
     """Tells whether this thread may be in either pass of a checkpoint, of any kind. Both passes get one answer."""
     if torch.is_inference_mode_enabled():
         return False
+    if _NO_CHECKPOINTING is not None and in_backward():
+        _NO_CHECKPOINTING()
     return in_backward() or in_function_forward() or saved_tensor_hooks() is not None
 
 
 def next_node_number() -> int:
-    """Returns the sequence number of the next autograd node that this thread makes."""
-    return torch.autograd._get_sequence_nr()
+    """Returns the sequence number of the next autograd node that this thread makes, or 0 if that is unknown."""
+    return _next_node_number() if _NO_CHECKPOINTING is None else 0
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+def node_number(node: Node) -> int | None:
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
 
 
 def may_recompute(node: Node) -> bool:
     """Tells whether a node may run Python code: its own, or the hook that unpacks a tensor which it saved."""
     kind: type = type(node)
-    if isinstance(node, BackwardCFunction) or (names := _saved_names(kind)) is None:
+    if isinstance(node, torch.autograd.function.FunctionCtx) or (names := _saved_names(kind)) is None:
         return True
     try:
         saved = [getattr(node, name) for name in names]
     except RuntimeError:  # It has run, and freed them.
         return False
-    return any(x.unpack_hook for each in saved for x in (each if isinstance(each, tuple) else (each,)))
+    tensors = (x for each in saved for x in (each if isinstance(each, tuple) else (each,)))
+    return any(getattr(x, "unpack_hook", True) for x in tensors)
 
 
 @functools.cache
@@ -106,13 +169,16 @@ def _saved_names(kind: type) -> list[str] | None:
 
 def running_node_number() -> int | None:
     """Returns the sequence number of the autograd node that this thread is running, if it is running one."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node_number(node)
+    if _NO_CHECKPOINTING is not None:
+        _NO_CHECKPOINTING()
+    if (node := _running_node()) is not None and node_number(node) is None:
+        Missing("Node._sequence_nr", _CHECKPOINTING)()
+    return node and node_number(node)
 
 
 def never_compiled(function: Function) -> Function:
     """Does what `torch.compiler.disable` does, but waits for the first call to import the compiler."""
-    return cast(Function, torch._disable_dynamo(function))
+    return cast(Function, (_disable_dynamo or torch.compiler.disable)(function))
 
 
 def constant_while_compiling(function: Function) -> Function:
@@ -126,15 +192,16 @@ def constant_while_compiling(function: Function) -> Function:
 
 def not_compiled_alone(function: Function) -> Function:
     """Keeps torch.compile from starting a graph at `function`. It still compiles its callees, and may inline it."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
+    if skip_code := private("torch._dynamo.eval_frame.skip_code", ""):  # Without it, there are only more graphs.
+        skip_code(function.__code__)
     return function
 
 
 def outer_modes() -> list[TorchFunctionMode]:
     """Returns the active function modes, outermost first, but for the one that holds the default device."""
-    return [mode for mode in overrides._get_current_function_mode_stack() if not isinstance(mode, DeviceContext)]
+    if isinstance(_mode_stack, Missing) and not overrides.has_torch_function((None,)):
+        return []
+    return [mode for mode in _mode_stack() if type(mode).__name__ != "DeviceContext"]
 
 
 def call_with_last_mode(last: TorchFunctionMode, function: Callable[[], Any]) -> Any:
@@ -148,7 +215,9 @@ def call_with_last_mode(last: TorchFunctionMode, function: Callable[[], Any]) ->
 
 
 def _replace_modes(count: int, modes: list[TorchFunctionMode]) -> None:
+    if isinstance(_push_mode, Missing):  # Before any is popped.
+        _push_mode()
     for _ in range(count):
-        overrides._pop_mode()
+        _pop_mode()
     for mode in modes:
-        overrides._push_mode(mode)
+        _push_mode(mode)

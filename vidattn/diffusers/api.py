@@ -1,18 +1,24 @@
 """The functions that users call on a pipeline or a transformer."""
 
+import os
+from collections.abc import Sequence
+
 from diffusers import DiffusionPipeline
 from torch import nn
 
 from vidattn.config.reader import Source
 from vidattn.config.rules import load
+from vidattn.config.saved import CONFIG
 from vidattn.config.types import TRANSFORMERS, Config
-from vidattn.diffusers.forward.hooks import install, installation_of
+from vidattn.diffusers.forward.hooks import install, installation_of, is_awaited
 from vidattn.diffusers.installation import Installation
-from vidattn.diffusers.models.families import FAMILIES, is_transformer
+from vidattn.diffusers.models import nabla
+from vidattn.diffusers.models.families import FAMILIES, attention_layers, family_of, is_transformer
 from vidattn.diffusers.weights.checkpoints import Location
-from vidattn.diffusers.weights.loading import WEIGHTS, Part, load_own, load_weights, own_weights, warn_of_new_weights
-from vidattn.diffusers.weights.saving import CONFIG, saved_folder, write
-from vidattn.diffusers.weights.variants import keep_weights
+from vidattn.diffusers.weights.files import Files, saved_folder
+from vidattn.diffusers.weights.kept import move_unused_to_cpu
+from vidattn.diffusers.weights.saving import write
+from vidattn.diffusers.weights.transformer import Weights, warn_of_new_weights
 from vidattn.schedule import as_step
 
 
@@ -36,16 +42,17 @@ def apply(
     Args:
         model: a pipeline, or a bare transformer. A transformer may be inside any wrapper.
         config: a preset's name, the path of a YAML file, a mapping with the contents of one, or a folder that `save`
-            wrote. That may be on the hub, as `owner/name`.
+            wrote. That may be on the hub, as `owner/name`. Without one, a model that was trained with a sparse
+            attention runs that, and any other runs `auto`.
         weights: the file, folder or hub name of a checkpoint, for the variants' own parameters. The model's are not
-            read. Without it, a variant that stays keeps those that it has.
+            read. Without it, a variant takes those in memory, or else those in the files that the model came from.
         sparsity: the share of keys that the config's late steps skip. Earlier steps never skip more.
         max_error: the same for a config with a bound. Given with no config, it turns the preset `bounded`.
         min_tokens: calls with fewer queries run the stock attention, in place of the config's rule for short videos.
 
     Raises:
         ConfigError: the config is wrong, names a layer that the model lacks, or has no use for a dial.
-        ValueError: the model is not supported, or the weights do not fit.
+        ValueError: the model is not supported, the weights do not fit, or they do not tell their config.
     """
     transformers = transformers_of(model)
     if not transformers:
@@ -58,64 +65,92 @@ def apply(
             f"{type(model).__name__} holds {len(transformers)} transformers, such as a student and its teacher. "
             "Pass the one that the config is for."
         )
-    if isinstance(config, _Default) and max_error is not None and sparsity is None:
-        config = "bounded"
-    folder, pipeline = saved_folder(config), None if isinstance(model, nn.Module) else model
+    pipeline, changes = _pipeline(model), [_weights_of(each, model, transformers) for each in transformers]
     dials = {"sparsity": sparsity, "max_error": max_error, "min_tokens": min_tokens}
-    rules = load(config if folder is None else folder / CONFIG, **dials)
-    parts = [
-        _part(each, pipeline, Installation(each, _rules_for(each, rules, pipeline), pipeline, installation_of(each)))
-        for each in transformers
-    ]
-    if weights is not None:
-        load_weights(parts, weights, bare=pipeline is None)
-    elif folder is None:
-        warn_of_new_weights(parts, {x for part in parts for x in _keep_weights(part)})
-    elif (folder / WEIGHTS).exists() or any(map(own_weights, parts)):
-        load_own(parts, folder / WEIGHTS)
-    for part in parts:
-        install(part.model, part.installation)
+    given, is_saved = (None, False) if isinstance(config, _Default) else _read(config, changes[0].files)
+    default, installations = "bounded" if max_error is not None and sparsity is None else "auto", []
+    for transformer, change in zip(transformers, changes, strict=True):
+        own = given or _trained_config(change, weights) or load(default)
+        rules = _rules_for(change.files, load(own, **dials), pipeline)
+        installations.append(Installation(transformer, rules, pipeline, installation_of(transformer)))
+        # A dial on a saved or trained config does not change what the weights were trained with.
+        described = rules if given and not is_saved else _rules_for(change.files, own, pipeline)
+        change.plan(described, installations[-1].variants, weights, is_saved)
+    warn_of_new_weights(changes)
+    for change, installation in zip(changes, installations, strict=True):
+        _commit(change, installation)
+
+
+def _read(config: Source, files: Files) -> tuple[Config, bool]:
+    """Returns a config, and whether it is that of a saved folder."""
+    folder = saved_folder(files.pinned(config) if isinstance(config, str | os.PathLike) else config)
+    return load(config if folder is None else folder / CONFIG), folder is not None
+
+
+def _trained_config(change: Weights, weights: Location | None) -> Config | None:
+    """Returns the config that a model was trained with, as far as it, its files or the given `weights` tell."""
+    found = change.trained_config() if weights is None else change.files.trained_config(weights)
+    model = change.files.model
+    if found is None and FAMILIES[family_of(model)].quirks.nabla and nabla.is_on(model):
+        return load({"type": "nabla"})
+    return found
+
+
+def _rules_for(files: Files, config: Config, pipeline: object | None) -> Config:
+    """Returns the rules of one transformer, whose name only its pipeline or its saved folder can tell."""
+    if (place := config.place_of("transformer")) is None:
+        return config
+    names = _names_of(files.model, pipeline)
+    if not names and config.file is not None and (name := files.name_in(config.file.parent)) is not None:
+        names = [name]
+    if len(names) != 1:
+        cause = f"it is both {' and '.join(names)}" if names else "it was given without its pipeline"
+        raise place.error(f"this rule needs the name of the {type(files.model).__name__}, but {cause}")
+    return config.for_transformer(names[0])
+
+
+def _commit(change: Weights, installation: Installation | None) -> None:
+    change.commit()
+    install(model := change.files.model, installation)
+    if not is_awaited(model, change.files.layers):
+        move_unused_to_cpu(model, change.files.layers)
 
 
 def save(model: object, folder: Location) -> None:
-    """Writes the applied config and its variants' weights into a folder, for `apply(model, folder)` to read.
+    """Writes the applied config and all the variants' weights into a folder, for `apply(model, folder)` to read.
 
     The files are vidattn.yaml and vidattn.safetensors. If it is interrupted, any earlier ones stay as they were.
     The model's own weights are not in them: `save_pretrained` writes those, and may use the same folder.
+
+    Raises:
+        ValueError: the weights' values cannot be read, or saving would drop or overwrite weights that are not these.
     """
-    transformers, pipeline = transformers_of(model), None if isinstance(model, nn.Module) else model
-    parts = [_part(each, pipeline, found) for each in transformers if (found := installation_of(each))]
-    if not parts:
+    transformers = transformers_of(model)
+    applied = [each for each in transformers if installation_of(each)]
+    if not applied:
         raise ValueError(f"{type(model).__name__} has no config applied. Call vidattn.apply first.")
-    if len({part.name for part in parts}) < len(parts):
-        raise ValueError(f"{type(model).__name__} holds {len(parts)} transformers with a config. Save each by itself.")
-    stock = [name for each in transformers if installation_of(each) is None for name in _names_of(each, pipeline)]
-    write(parts, stock, folder)
+    saved = applied if _pipeline(model) is None else transformers
+    by_name = {files.name or TRANSFORMERS[0]: files for files in (_files_of(each, model, saved) for each in saved)}
+    if len(by_name) < len(saved):
+        raise ValueError(f"{type(model).__name__} holds {len(saved)} transformers with a config. Save each by itself.")
+    write(by_name, {name: _applied_config(files.model) for name, files in by_name.items()}, folder)
 
 
-def _part(transformer: nn.Module, pipeline: object | None, installation: Installation) -> Part:
-    return Part(next(iter(_names_of(transformer, pipeline)), TRANSFORMERS[0]), transformer, installation)
+def _pipeline(model: object) -> object | None:
+    return None if isinstance(model, nn.Module) else model
 
 
-def _keep_weights(part: Part) -> list[nn.Parameter]:
-    """Hands the weights of the installed variants to the new ones. Returns the parameters of the installed ones."""
-    if (previous := installation_of(part.model)) is None:
-        return []
-    earlier = dict(zip(previous.layers, previous.variants, strict=True))
-    layers = zip(part.installation.layers, part.installation.variants, strict=True)
-    keep_weights([(earlier[layer], variants) for layer, variants in layers if layer in earlier])
-    return [x for variants in previous.variants for x in variants.parameters()]
+def _applied_config(transformer: nn.Module) -> Config | None:
+    return None if (installation := installation_of(transformer)) is None else installation.config
 
 
-def _rules_for(transformer: nn.Module, config: Config, pipeline: object | None) -> Config:
-    """Returns the rules of one transformer, whose name only a pipeline can tell."""
-    if (place := config.place_of("transformer")) is None:
-        return config
-    names = _names_of(transformer, pipeline)
-    if len(names) != 1:
-        cause = f"it is both {' and '.join(names)}" if names else "it was given without its pipeline"
-        raise place.error(f"this rule needs the name of the {type(transformer).__name__}, but {cause}")
-    return config.for_transformer(names[0])
+def _files_of(transformer: nn.Module, model: object, transformers: Sequence[nn.Module]) -> Files:
+    layers, names = [layer for _, layer in attention_layers(transformer)], _names_of(transformer, _pipeline(model))
+    return Files(transformer, layers, next(iter(names), None), is_alone=len(transformers) == 1)
+
+
+def _weights_of(transformer: nn.Module, model: object, transformers: Sequence[nn.Module]) -> Weights:
+    return Weights(_files_of(transformer, model, transformers), _applied_config(transformer))
 
 
 def _names_of(transformer: nn.Module, pipeline: object | None) -> list[str]:
@@ -124,18 +159,24 @@ def _names_of(transformer: nn.Module, pipeline: object | None) -> list[str]:
 
 
 def remove(model: object) -> None:
-    """Undoes `apply` on a pipeline or a transformer. Does nothing where no config is applied."""
-    for transformer in transformers_of(model):
-        if (installation := installation_of(transformer)) is not None and not isinstance(model, nn.Module):
+    """Undoes `apply` on a pipeline or a transformer. The variants' weights are kept aside for the next `apply`."""
+    for transformer in (transformers := transformers_of(model)):
+        if (installation := installation_of(transformer)) is None:
+            install(transformer, None)  # Idle hooks may be left.
+            continue
+        if _pipeline(model) is not None:
             installation.tracker.follow(getattr(model, "scheduler", None))  # A copy's is hooked too.
-        install(transformer, None)
+        change = Weights(Files(transformer, installation.layers, None, len(transformers) == 1), installation.config)
+        change.plan_removal()
+        _commit(change, None)
 
 
 def set_step(model: object, step: int | None, total: int | None = None) -> None:
     """Tells the config's `steps` rules that the next forwards are step `step`, counted from 0, of `total`.
 
     A bare transformer needs this. A pipeline follows its scheduler, unless a step is set.
-    The step holds until the next `set_step` or `apply`. `set_step(model, None)` clears it.
+    The step holds until the next `set_step` or `apply`, or until the pipeline's scheduler starts a new run on this
+    thread. `set_step(model, None)` clears it.
     Each thread has its own, and one that has set none takes the last that any thread set.
     """
     explicit = None if step is None else as_step(step, total, "total")

@@ -16,11 +16,11 @@ from vidattn.core.grid import Grid, as_grid
 from vidattn.core.runs import Step
 from vidattn.core.torch_internals import outside_transforms
 from vidattn.diffusers.forward.backend import is_plain_dense, on_chosen_backend
-from vidattn.diffusers.forward.mounts import has_processor, unwrapped
 from vidattn.diffusers.forward.state import Forward, LayerState, grid_as_shape
 from vidattn.diffusers.models import nabla
-from vidattn.diffusers.models.families import FAMILIES, family_of
+from vidattn.diffusers.models.families import FAMILIES, attention_layers, family_of
 from vidattn.diffusers.models.latents import latents_of
+from vidattn.diffusers.models.layers import has_processor
 from vidattn.diffusers.models.quirks import NO_QUIRKS, Quirks
 from vidattn.diffusers.ranks import ContextParallel, context_parallel_of
 from vidattn.diffusers.steps.tracker import NoScheduler, Progress, StepTracker, UnknownStep
@@ -40,17 +40,10 @@ class Installation:
     """
 
     def __init__(self, model: Any, config: Config, pipeline: object | None, previous: "Installation | None") -> None:
-        name = type(model).__name__
-        self.family = family_of(model)
-        family = FAMILIES[self.family]
-        numbered = list(family.layers(model))
-        all_layers = [*enumerate(numbered), *family.extra_layers(model)]
-        self.layers = [unwrapped(layer, name) for _, layer in all_layers]
-        if not numbered or len(set(self.layers)) < len(self.layers):
-            raise ValueError(f"the layers of {name} must be at least one module, none of them listed twice")
-        self.config, self.numbered, self.quirks = config, len(numbered), family.quirks
-        self.numbers = [number for number, _ in all_layers]
-        by_number = config.by_layer(self.numbered, name)
+        self.family, layers = family_of(model), attention_layers(model)
+        self.numbers, self.layers = [number for number, _ in layers], [layer for _, layer in layers]
+        self.config, self.numbered, self.quirks = config, len(set(self.numbers)), FAMILIES[self.family].quirks
+        by_number = config.by_layer(self.numbered, type(model).__name__)
         self.variants = [variants_for(layer, by_number[n]) for layer, n in zip(self.layers, self.numbers, strict=True)]
         rules = [rule for own in self.variants for rule in own.rules]
         self.settings = len({rule.identity() for rule in rules})

@@ -1,18 +1,46 @@
-"""Every use of an attribute that diffusers keeps private. Check this file first when diffusers changes."""
+"""Every use of an attribute that diffusers keeps private. Check this file first when diffusers changes.
+
+Objects are found by their public classes where they can be. If a name is gone, only the feature that needs it raises.
+"""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
-from torch import nn
+from diffusers.hooks import HookRegistry
+from diffusers.models import attention_dispatch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+
+from vidattn.config.tensor_files import read_tensor
+
+ACTIVE_BACKEND = "active"  # Stands for whichever back end diffusers' dispatcher picks by itself.
 
 # Where a model's forward may be, innermost first. Offloading puts it aside, and brings it back after each video.
 FORWARDS = "_old_forward", "forward"
+
+
+def _changed(feature: str, name: str) -> ValueError:
+    return ValueError(
+        f"vidattn needs {name} for {feature}, and diffusers {diffusers.__version__} has changed that private name. "
+        "Upgrade vidattn, or install an earlier diffusers."
+    )
+
+
+def _required(owner: object, name: str, feature: str) -> Any:
+    if not hasattr(owner, name):
+        raise _changed(feature, f"{type(owner).__name__}.{name}")
+    return getattr(owner, name)
+
+
+def _hooks(module: nn.Module) -> dict[str, Any]:
+    """Returns diffusers' hooks on a module, by name."""
+    return next((value.hooks for value in vars(module).values() if isinstance(value, HookRegistry)), {})
 
 
 def _of_stock(name: str) -> property:
@@ -46,7 +74,7 @@ def native_view(processor: Any) -> Any:
 
 @functools.cache
 def _native_class(stock: type) -> type:
-    fixed = {"_attention_backend": AttentionBackendName.NATIVE, "_parallel_config": None}
+    fixed = {"_attention_backend": diffusers.AttentionBackendName.NATIVE, "_parallel_config": None}
     return type(stock.__name__, (stock,), {name: _constant(value) for name, value in fixed.items()})
 
 
@@ -58,8 +86,10 @@ def chosen_backend(processor: Any) -> str | None:
     """Returns the back end that the user chose for a processor, or None if that is plain SDPA or it has no choice."""
     if not hasattr(processor, "_attention_backend"):
         return None
-    backend = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
-    return None if backend == AttentionBackendName.NATIVE else backend
+    registry = getattr(attention_dispatch, "_AttentionBackendRegistry", None)
+    active = getattr(registry, "get_active_backend", lambda: [ACTIVE_BACKEND])
+    backend = processor._attention_backend or active()[0]
+    return None if backend == diffusers.AttentionBackendName.NATIVE else backend
 
 
 def unfused_processors(model: nn.Module) -> dict[str, Any]:
@@ -69,18 +99,28 @@ def unfused_processors(model: nn.Module) -> dict[str, Any]:
 
 def has_cache(model: nn.Module) -> bool:
     """Tells whether a hook of the model keeps state between forwards, as those of `enable_cache` do."""
-    registries = (getattr(module, "_diffusers_hook", None) for module in model.modules())
-    return any(hook._is_stateful for registry in registries if registry for hook in registry.hooks.values())
+    hooks = (hook for module in model.modules() for hook in _hooks(module).values())
+    return any(_required(hook, "_is_stateful", "telling whether a cache is enabled") for hook in hooks)
+
+
+def _parallel_config_of(model: nn.Module) -> Any:
+    return next((value for value in vars(model).values() if isinstance(value, diffusers.ParallelConfig)), None)
 
 
 def context_parallel_config(model: nn.Module) -> Any:
     """Returns the model's `ContextParallelConfig`, or None if context parallelism is off."""
-    return getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None)
+    return getattr(_parallel_config_of(model), "context_parallel_config", None)
 
 
 def is_parallel(model: nn.Module) -> bool:
     """Tells whether `enable_parallelism` has split the model's tokens or heads among ranks."""
-    return getattr(model, "_parallel_config", None) is not None
+    return _parallel_config_of(model) is not None
+
+
+def check_exchange_can_be_left_out(model: nn.Module) -> None:
+    """Refuses a diffusers whose processors would exchange tokens among the ranks although `native_view` is used."""
+    if "_parallel_config" not in vars(model):
+        raise _changed("context parallelism", "_parallel_config")
 
 
 def has_context_parallel_plan(model: nn.Module) -> bool:
@@ -90,30 +130,82 @@ def has_context_parallel_plan(model: nn.Module) -> bool:
 
 def split_hook(module: Any, path: str) -> Any:
     """Returns diffusers' hook that splits the inputs or outputs of the module at `path`, if it has one."""
-    registry = getattr(module, "_diffusers_hook", None)
-    return None if registry is None else registry.get_hook(f"cp_input---{path}")
+    return _hooks(module).get(f"cp_input---{path}")
 
 
 def meshes(config: Any) -> tuple[DeviceMesh, DeviceMesh, DeviceMesh]:
     """Returns the meshes of a `ContextParallelConfig`: for Ulysses, for the ring, and of both together."""
-    return config._ulysses_mesh, config._ring_mesh, config._flattened_mesh
+    get = functools.partial(_required, config, feature="context parallelism")
+    return get("_ulysses_mesh"), get("_ring_mesh"), get("_flattened_mesh")
 
 
 def execution_device(pipe: Any) -> torch.device:
     """Returns the device that a pipeline computes on, which under offloading is not where its weights rest."""
+    if isinstance(pipe, diffusers.DiffusionPipeline):
+        return torch.device(_required(pipe, "_execution_device", "tuning"))
     return torch.device(getattr(pipe, "_execution_device", "cpu"))
+
+
+def loaded_from(model: nn.Module) -> str | None:
+    """Returns the folder or the hub name that `from_pretrained` was given for a model."""
+    source = model.config.get("_name_or_path") if isinstance(model, diffusers.ModelMixin) else None
+    return str(source) if source else None
+
+
+def check_origin_is_noted() -> None:
+    """Refuses a diffusers in which `loaded_from` would take every model for one that came from no file."""
+    if "_name_or_path" not in getattr(diffusers.ModelMixin, "_automatically_saved_args", ["_name_or_path"]):
+        raise _changed("finding a model's files, when apply is given no config or no weights", "_name_or_path")
+
+
+def _accelerate_hooks(module: nn.Module) -> list[Any]:
+    """Returns the hooks with which accelerate keeps a module's tensors on the meta device."""
+    hook = getattr(module, "_hf_hook", None)
+    return [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
+
+
+def _offload_groups(module: nn.Module) -> list[Any]:
+    """Returns the groups that diffusers' group offloading moves at a module."""
+    hooks = (hook for hook in _hooks(module).values() if type(hook).__name__.startswith("GroupOffload"))
+    return [_required(hook, "group", "variants' weights under group offloading") for hook in hooks]
 
 
 def onload_device(layer: nn.Module) -> torch.device | None:
     """Returns the device that a layer computes on, if its own modules are offloaded one by one."""
     for module in layer.modules():
-        hook: Any = getattr(module, "_hf_hook", None)
-        if getattr(hook, "offload", False):
+        for hook in _accelerate_hooks(module):
             return torch.device(hook.execution_device)
-        registry = getattr(module, "_diffusers_hook", None)
-        if (hook := registry and registry.get_hook("group_offloading")) is not None:
-            return torch.device(hook.group.onload_device)
+        for group in _offload_groups(module):
+            return torch.device(group.onload_device)
     return None
+
+
+def offloaded_tensors(modules: Sequence[nn.Module]) -> dict[Tensor, Callable[[], Tensor] | None]:
+    """Returns the tensors that an offload moves, each with a function that reads its values if it holds none itself."""
+    found: dict[Tensor, Callable[[], Tensor] | None] = {}
+    for module in modules:
+        for hook in _accelerate_hooks(module):
+            for name, x in (*module.named_parameters(), *module.named_buffers()):
+                if x.is_meta and (hook.place_submodules or "." not in name):
+                    found[x] = functools.partial(hook.weights_map.__getitem__, name)
+    for group in {group: None for module in modules for group in _offload_groups(module)}:
+        get = functools.partial(_required, group, feature="variants' weights under group offloading")
+        if get("offload_to_disk_path") is not None:  # Its tensors hold uninitialised memory.
+            file = Path(get("safetensors_file_path"))
+            found |= {x: functools.partial(read_tensor, file, key) for x, key in get("tensor_to_key").items()}
+        else:
+            found |= dict.fromkeys(get("cpu_param_dict"))
+    return found
+
+
+def join_offload_groups(model: nn.Module, tensors: Mapping[nn.Module, Sequence[Tensor]]) -> None:
+    """Lets each layer's tensors be used in a group that listed its own before they came."""
+    for group in {group: None for module in model.modules() for group in _offload_groups(module)}:
+        for x in (x for root in group.modules for layer in root.modules() for x in tensors.get(layer, ())):
+            if group.offload_to_disk_path is not None and x not in group.tensor_to_key:
+                x.data = x.data.to(group.onload_device)
+            elif group.cpu_param_dict and x not in group.cpu_param_dict:
+                x.data = group.cpu_param_dict[x] = x.data.cpu()
 
 
 @contextlib.contextmanager

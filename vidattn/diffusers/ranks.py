@@ -54,6 +54,7 @@ def context_parallel_of(model: Any, family: str, variants: Iterable[Any]) -> Con
             f"{type(model).__name__} is not supported with context parallelism: diffusers' plan splits the video, "
             "but not its positions in the attention between audio and video. Use one process."
         )
+    internals.check_exchange_can_be_left_out(model)
     *meshes, flattened = internals.meshes(config)
     ulysses, ring = (mesh.get_group() if mesh.size() > 1 else None for mesh in meshes)
     for variant in variants:

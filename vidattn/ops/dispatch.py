@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.function import _SingleLevelFunction
 
 from vidattn.core.derivatives import has_tangent, refuse_tangent
-from vidattn.core.torch_internals import never_compiled
+from vidattn.core.torch_internals import Missing, in_transform, never_compiled, private
 
 Results = tuple[Tensor, ...]
 Save = Callable[[Any, tuple[Any, ...], Results], None]  # Takes autograd's context, the arguments and the results.
 Gradients = Callable[..., tuple[Tensor | None, ...]]  # Takes the context and the results' gradients.
 
 _library = torch.library.Library("vidattn", "FRAGMENT")
+_one_level = private("torch._functorch.utils.enable_single_level_autograd_function", "torch.func")
+_OneLevelFunction = private("torch.autograd.function._SingleLevelFunction", "torch.func")
+_below_autograd = private("torch._C._AutoDispatchBelowAutograd", "torch.func")
+_after_autograd = private("torch._C._after_autograd_keyset", "torch.func")
 
 
 def define_op(
@@ -43,10 +45,26 @@ def define_op(
     op = getattr(torch.ops.vidattn, name).default
     tensors = [position for position, kind in enumerate(arguments.values()) if kind.startswith("Tensor")]
     _library.impl(name, never_compiled(run), "CompositeExplicitAutograd")
-    _library.impl(name, _autograd_kernel(name, op, tensors, gradients, save), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, _refusing_rule(name) if stateful else _looping_rule(op), lib=_library)
+    if missing := [each for each in (_below_autograd, _after_autograd) if isinstance(each, Missing)]:
+        torch.library.register_autograd(op, gradients, setup_context=save, lib=_library)
+        return _without_transforms(op, missing[0])
+    _library.impl(name, _autograd_kernel(name, op, tensors, gradients, save), "Autograd", with_keyset=True)
     return op
+
+
+def _without_transforms(op: Callable[..., Results], missing: Missing) -> Callable[..., Results]:
+    """Returns an op that has PyTorch's own autograd kernel, with the refusals that such a kernel lacks."""
+
+    def call(*inputs: Any) -> Results:
+        if in_transform():
+            missing()
+        if any(isinstance(x, Tensor) and has_tangent(x) for x in inputs):
+            refuse_tangent()
+        return op(*inputs)
+
+    return call
 
 
 def _autograd_kernel(
@@ -64,21 +82,21 @@ def _autograd_kernel(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node: Any = type(f"vidattn_{name}", (torch.autograd.Function,), methods)
     # Under torch.func, an ordinary Function would go through all the levels, as the dispatcher is already doing.
-    one_level_node: Any = type(f"vidattn_{name}", (_SingleLevelFunction,), methods)
+    one_level_node: Any = _OneLevelFunction and type(f"vidattn_{name}", (_OneLevelFunction,), methods)
 
     def kernel(keyset: torch.DispatchKeySet, *inputs: Any) -> Results:
         given = [inputs[position] for position in tensors if inputs[position] is not None]
         if any(map(has_tangent, given)):
             refuse_tangent()
         # Outside the node's `forward`, which would switch off the gradients and tangents of the outer levels.
-        with torch._C._AutoDispatchBelowAutograd():
-            output = op.redispatch(keyset & torch._C._after_autograd_keyset, *inputs)
-        if not torch.is_grad_enabled() or not torch._C._any_requires_grad(*given):
+        with _below_autograd():
+            output = op.redispatch(keyset & _after_autograd, *inputs)
+        if not torch.is_grad_enabled() or not any(x.requires_grad for x in given):
             return output
-        if not torch._C._are_functorch_transforms_active():
+        if not in_transform():
             return node.apply(*inputs, output)
-        with enable_single_level_autograd_function():
-            return one_level_node.apply(*inputs, output)
+        with _one_level():
+            return (one_level_node.apply if one_level_node else one_level_node)(*inputs, output)
 
     return kernel
 

@@ -5,12 +5,14 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.utils._pytree import tree_map_only
 
 from vidattn.core.derivatives import has_tangent, refuse_second_derivative, refuse_tangent
+from vidattn.core.torch_internals import in_transform, outside_transforms, private
 
 T = TypeVar("T")
+
+_interpreters = private("torch._C._functorch.get_interpreter_stack", "torch.func on several ranks")
+_tree_map_only = private("torch.utils._pytree.tree_map_only", "torch.func on several ranks")
 
 
 def _refuse(transform: str) -> NoReturn:
@@ -19,25 +21,25 @@ def _refuse(transform: str) -> NoReturn:
 
 def check_transforms(*tensors: Tensor) -> None:
     """Refuses the transforms that the transfers lack, while the other ranks can still be told."""
-    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
-    if _functorch.TransformType.Jvp in kinds or any(map(has_tangent, tensors)):
+    kinds = [level.key().name.lower() for level in _interpreters()] if in_transform() else []
+    if "jvp" in kinds or any(map(has_tangent, tensors)):
         refuse_tangent()
     for kind in kinds:
-        if kind != _functorch.TransformType.Grad:
-            _refuse(kind.name.lower())
+        if kind != "grad":
+            _refuse(kind)
 
 
 def unwrapped(record: T) -> T:
     """Returns a record of tensors that carry no gradient, without the wrappers of torch.func, which hold no data."""
-    if not torch._C._are_functorch_transforms_active():
+    if not in_transform():
         return record
-    return tree_map_only(Tensor, torch.func.debug_unwrap, record)
+    return _tree_map_only(Tensor, torch.func.debug_unwrap, record)
 
 
 def run_constant(function: Callable[..., T], *arguments: Any) -> T:
     """Runs a function whose results carry no gradient, out of the sight of torch.func."""
     arguments = unwrapped(arguments)
-    with torch._C._DisableFuncTorch(), torch.no_grad():
+    with outside_transforms(), torch.no_grad():
         return function(*arguments)
 
 

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from vidattn.core.checks import as_scale, checked_inputs
 from vidattn.core.grid import Grid, GridLike, as_grid, or_whole
-from vidattn.core.torch_internals import SDPA
+from vidattn.core.torch_internals import SDPA, in_transform, private
 from vidattn.recording import state, stopwatch
 from vidattn.recording.entries import Entry, Label, Pass, to_host
 from vidattn.recording.probes import estimate_error
 
 _NUMBERS = itertools.count()
 _MODULES: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
+
+_without_function_modes = private("torch._C.DisableTorchFunction", "measuring a call's error")
+_without_dispatch_modes = private("torch.utils._python_dispatch._disable_current_modes", "measuring a call's error")
 
 
 class Arguments(NamedTuple):
@@ -84,7 +86,7 @@ def _measured(entry: Entry, run: Callable[[], Any], arguments: Arguments, may_ch
 def _checked(arguments: Arguments) -> Arguments | None:
     """Returns the arguments after autocast and with a grid, or None if the call has no values to compare."""
     plain = all(type(x) in (Tensor, nn.Parameter) and not x.is_meta and x.numel() for x in arguments[:3])
-    if not plain or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+    if not plain or in_transform() or torch.jit.is_tracing():
         return None
     q, k, v, grid, key_mask, scale = arguments
     try:
@@ -103,7 +105,7 @@ def _unobserved(device: torch.device | None = None) -> Iterator[None]:
     Selective checkpointing, for one, counts ops, and would hand the model a result of ours when it recomputes.
     """
     autocast = contextlib.nullcontext() if device is None else torch.autocast(device.type, enabled=False)
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad(), autocast:
+    with _without_function_modes(), _without_dispatch_modes(), torch.no_grad(), autocast:
         yield
 
 

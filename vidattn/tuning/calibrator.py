@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vidattn.config.rules import load
 from vidattn.core.runs import Step
 from vidattn.diffusers.api import transformers_of
-from vidattn.diffusers.forward.hooks import installation_of, standing_in
+from vidattn.diffusers.forward.hooks import installation_of, temporarily_installed
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.internals import has_cache
 from vidattn.diffusers.steps.tracker import UnknownStep
@@ -91,7 +91,7 @@ class Calibrator:
         self.bar = bar
         with contextlib.ExitStack() as stack:
             for model, measured in self.measurements.items():
-                stack.enter_context(standing_in(model, measured.installation))
+                stack.enter_context(temporarily_installed(model, measured.installation))
                 stack.enter_context(model.register_forward_pre_hook(self._before, with_kwargs=True))
                 stack.enter_context(model.register_forward_hook(self._after, with_kwargs=True))
             yield

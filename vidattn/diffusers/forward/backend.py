@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from vidattn.core.precision import Precision
 from vidattn.core.torch_internals import SDPA
 from vidattn.diffusers.forward.mounts import mounted
-from vidattn.diffusers.internals import chosen_backend
+from vidattn.diffusers.internals import ACTIVE_BACKEND, chosen_backend
 from vidattn.schedule import Choice
 from vidattn.variants.dense import Dense
 
@@ -23,7 +23,8 @@ class OnBackend(Dense):
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, grouped: bool) -> Tensor:
         if self.backend is not None:
-            return dispatch_attention_fn(q, k, v, mask, scale=scale, enable_gqa=grouped, backend=self.backend)
+            backend = None if self.backend == ACTIVE_BACKEND else self.backend
+            return dispatch_attention_fn(q, k, v, mask, scale=scale, enable_gqa=grouped, backend=backend)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return SDPA(q, k, v, mask, scale=scale, enable_gqa=grouped).transpose(1, 2)
 

@@ -11,7 +11,7 @@ from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.steps.tracker import Progress
 
 
-class Call(NamedTuple):
+class ForwardInputs(NamedTuple):
     """What a forward is decided from."""
 
     installation: Installation
@@ -27,7 +27,7 @@ class Binding:
     forward: Forward
     slots: list[dict[str, Any]]  # This thread's, one for each layer.
     owner: int  # The thread that began the forward. Autograd may run its nodes on another.
-    call: Call | None  # None if an autograd node made it.
+    call: ForwardInputs | None  # None if an autograd node made it.
     first_node: int | None = None  # Set if the forward's nodes are to be hooked.
     outer_context: Context | None = None
     outer_limit: int | None = None

@@ -74,6 +74,8 @@ class Entry:
     def __getattr__(self, name: str) -> Any:
         if name in ("__self__", "__name__", "__qualname__", "__code__"):
             return getattr(self.inner(), name)
+        if name == "__get__":  # cache-dit binds a forward again when it restores it.
+            return lambda model, owner=None: self
         raise AttributeError(name)
 
     def __reduce__(self) -> tuple[Any, ...]:

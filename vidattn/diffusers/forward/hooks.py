@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from torch import nn
 
 from vidattn.core import torch_internals
 from vidattn.diffusers import internals
-from vidattn.diffusers.forward.bindings import Binding, Bindings, Call
+from vidattn.diffusers.forward.bindings import Binding, Bindings, ForwardInputs
 from vidattn.diffusers.forward.entry import Entry, is_shallow_copy, unwrap_forward, wrap_forward
 from vidattn.diffusers.forward.processor import Processors
-from vidattn.diffusers.forward.recompute import FirstPass, FirstPasses, Regions, hook_nodes
+from vidattn.diffusers.forward.recompute import FirstPass, FirstPasses, Regions, has_nodes, hook_nodes
 from vidattn.diffusers.forward.state import Forward
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.models import nabla
@@ -63,12 +63,15 @@ class Hooks:
             setattr(model, _ATTRIBUTE, self)
         return getattr(model, _ATTRIBUTE)
 
+    def has_forwards(self) -> bool:
+        """Tells whether a forward is running, or is waiting for a checkpoint of the whole model to repeat it."""
+        return bool(self.bindings or self.first_passes.by_choice or self.regions)
+
     def detach_if_idle(self, model: nn.Module | None) -> None:
         """Leaves the stock model, if no config is applied, and no forward is running or waiting to be repeated."""
         if not torch_internals.in_backward():
             self.first_passes.forget_repeated()
-        busy = self.installation is not None or self.bindings or self.first_passes.by_choice or self.regions
-        if busy or model is None or _hooks_of(model) is not self:
+        if self.installation is not None or self.has_forwards() or model is None or _hooks_of(model) is not self:
             return
         self.processors.take_out(model)
         for handle in self.handles:
@@ -89,7 +92,7 @@ class Hooks:
             self.bindings.drop_failed_backward()
         self.detach_if_idle(model)
 
-    def bind(self, model: nn.Module | None, forward: Forward, owner: int, call: Call | None = None) -> Binding:
+    def bind(self, model: nn.Module | None, forward: Forward, owner: int, call: ForwardInputs | None = None) -> Binding:
         """Puts a forward's state in force on this thread, even if `remove` has been called since it began."""
         with _LOCK:
             hooks = self.attached_to(model)
@@ -114,15 +117,17 @@ class Hooks:
                 self.bindings.drop_interrupted()
                 self.detach_if_idle(model)
         elif repeated is None:
-            repeated = self.first_passes.repeated(type(model).__name__)
+            name = type(model).__name__
+            repeated = self.first_passes.repeated(name) or self.regions.repeated_unrecognised(name)
         installation, progress = repeated or (self.installation, None)
+        forward = None
         if installation is not None:
             inputs = installation.inputs(args, kwargs)
             if repeated is None:
                 progress = installation.progress(model, inputs)
-            self._enter(model, Call(installation, progress, inputs, recomputed=exact))
+            forward = self._enter(model, ForwardInputs(installation, progress, inputs, recomputed=exact))
         with _LOCK:
-            self.regions.add(first_pass := FirstPass(installation, progress))
+            self.regions.add(first_pass := FirstPass(installation, progress), forward)
         if torch_internals.in_function_forward() and not exact:
             self.first_passes.add(first_pass)
 
@@ -141,12 +146,13 @@ class Hooks:
         outer.forward.context.leave()  # and so are the attention calls.
         return True
 
-    def _enter(self, model: nn.Module, call: Call) -> None:
+    def _enter(self, model: nn.Module, call: ForwardInputs) -> Forward:
         step_known = call.recomputed or not torch_internals.in_backward()
         forward = call.installation.decide(model, call.inputs, call.progress, step_known)
         binding = self.bind(model, forward, threading.get_ident(), call)
         if torch.is_grad_enabled() and not call.recomputed:
             binding.first_node = torch_internals.next_node_number()
+        return forward
 
     def end(self, model: nn.Module, output: Any) -> None:
         """Unbinds the forward's state, and hands it to its autograd nodes. `output` is None if the forward raised."""
@@ -181,6 +187,12 @@ def installation_of(model: nn.Module) -> Installation | None:
     return None if (hooks := _hooks_of(model)) is None else hooks.installation
 
 
+def is_awaited(model: nn.Module, layers: Sequence[nn.Module]) -> bool:
+    """Tells whether a forward of the model is running, or may still have its backward pass to come."""
+    with _LOCK:
+        return ((hooks := _hooks_of(model)) is not None and hooks.has_forwards()) or has_nodes(layers[0])
+
+
 def install(model: nn.Module, installation: Installation | None) -> None:
     """Puts an installation in place of any earlier one. None leaves the stock model."""
     with _LOCK:
@@ -191,7 +203,7 @@ def install(model: nn.Module, installation: Installation | None) -> None:
 
 
 @contextlib.contextmanager
-def standing_in(model: nn.Module, installation: Installation) -> Iterator[None]:
+def temporarily_installed(model: nn.Module, installation: Installation) -> Iterator[None]:
     """Installs for a `with` block, and then restores any earlier installation, with its variants and set step."""
     if internals.is_parallel(model):
         raise NotImplementedError(

@@ -11,14 +11,17 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from vidattn.core.torch_internals import (
     checkpoint_regions,
+    in_backward,
     may_recompute,
     next_node_number,
     node_number,
     running_node_number,
+    saved_tensor_hooks,
 )
 from vidattn.diffusers.forward.state import Forward
 from vidattn.diffusers.installation import Installation
@@ -50,6 +53,12 @@ def hook_nodes(
     return bool(seen) or not nodes
 
 
+def has_nodes(layer: nn.Module) -> bool:
+    """Tells whether the autograd nodes of some forward through a layer are alive."""
+    with _LOCK:
+        return any(layer in forward.layers for forward in _NODES)
+
+
 def forward_of_running_node(matches: Callable[[Forward], bool]) -> Forward | None:
     """Finds the forward that made the running node, where `hook_nodes` missed it, as it does one of a side loss.
 
@@ -70,31 +79,55 @@ class FirstPass(NamedTuple):
     installation: Installation | None
     progress: Progress | None
 
+    def choices(self) -> object:
+        return self.installation and self.installation.choose(self.progress)
+
 
 STOCK = FirstPass(None, None)
 
 
 class Regions:
-    """The forwards that ran whole inside non-reentrant checkpoints, in each one's order."""
+    """The forwards that ran whole inside non-reentrant checkpoints, in each one's order.
+
+    A checkpoint that `checkpoint_regions` does not recognise is seen only by its hooks on saved tensors. So the
+    forwards under any such hooks are also noted, for as long as their nodes live.
+    """
 
     def __init__(self) -> None:
         self.passes: weakref.WeakKeyDictionary[Any, list[FirstPass]] = weakref.WeakKeyDictionary()
         self.replays: weakref.WeakKeyDictionary[Any, Iterator[FirstPass]] = weakref.WeakKeyDictionary()
+        self.hooked: weakref.WeakKeyDictionary[Forward, tuple[FirstPass, bool]] = weakref.WeakKeyDictionary()
 
     def __bool__(self) -> bool:
-        return any(each != STOCK for passes in list(self.passes.values()) for each in passes)
+        known = (each != STOCK for passes in list(self.passes.values()) for each in passes)
+        return any(known) or self._has_unrecognised()
 
-    def add(self, first_pass: FirstPass) -> None:
+    def _has_unrecognised(self) -> bool:
+        return not all(is_recognised for _, is_recognised in list(self.hooked.values()))
+
+    def add(self, first_pass: FirstPass, forward: Forward | None) -> None:
         """Notes a forward in each checkpoint whose first pass it is part of."""
+        if forward is not None and not in_backward() and saved_tensor_hooks() is not None:
+            self.hooked[forward] = first_pass, any(True for _ in checkpoint_regions())
         for region, _ in itertools.takewhile(lambda pair: pair[1] is None, checkpoint_regions()):
             self.passes.setdefault(region, []).append(first_pass)
 
     def repeated(self) -> FirstPass | None:
         """Returns what the next forward of the running recomputation ran under, or None if none is running."""
         for region, recomputation in checkpoint_regions():
-            if recomputation is not None:
+            if recomputation is not None and (region in self.passes or not self._has_unrecognised()):
                 return next(self.replays.setdefault(recomputation, iter(self.passes.get(region, ()))), STOCK)
         return None
+
+    def repeated_unrecognised(self, model: str) -> FirstPass | None:
+        """Returns what a recomputation ran under whose checkpoint is not recognised, if all candidates agree."""
+        by_choice = {each.choices(): each for each, _ in list(self.hooked.values())}
+        if len(by_choice) > 1:
+            raise RuntimeError(
+                f"a checkpoint that vidattn does not recognise in PyTorch {torch.__version__} holds the whole {model}, "
+                "whose forwards ran with different variants. Checkpoint its blocks, or upgrade vidattn."
+            )
+        return next(iter(by_choice.values()), None)
 
 
 class FirstPasses:
@@ -106,12 +139,11 @@ class FirstPasses:
         self.thread, self.first_node = threading.get_ident(), next_node_number()
 
     def add(self, first_pass: FirstPass) -> None:
-        installation, progress = first_pass
         self.forget_repeated()
         if threading.get_ident() != self.thread:  # Its nodes' numbers cannot be compared with ours.
             self.first_node = 0
         if len(self.by_choice) < 2:
-            self.by_choice[installation and installation.choose(progress)] = first_pass
+            self.by_choice[first_pass.choices()] = first_pass
 
     def forget_repeated(self) -> None:
         """Forgets the first passes, if their backward pass has run."""

@@ -10,6 +10,7 @@ from torch import nn
 from vidattn.core.checks import as_count
 from vidattn.diffusers.models import grids, timesteps
 from vidattn.diffusers.models.grids import FindGrid, patches
+from vidattn.diffusers.models.layers import unwrapped
 from vidattn.diffusers.models.quirks import NO_QUIRKS, Quirks
 from vidattn.diffusers.models.timesteps import Convention
 
@@ -141,6 +142,16 @@ def _key_of(model: object) -> str | None:
         if cls.__module__.startswith("diffusers.") and (cls.__name__ in FAMILIES or cls.__name__ in REFUSED):
             return cls.__name__
     return None
+
+
+def attention_layers(model: nn.Module) -> list[tuple[int, nn.Module]]:
+    """Returns the self-attention layers and then any extra ones, each after the number whose rules it obeys."""
+    name, family = type(model).__name__, FAMILIES[family_of(model)]
+    numbered = list(family.layers(model))
+    layers = [(n, unwrapped(layer, name)) for n, layer in (*enumerate(numbered), *family.extra_layers(model))]
+    if not numbered or len({layer for _, layer in layers}) < len(layers):
+        raise ValueError(f"the layers of {name} must be at least one module, none of them listed twice")
+    return layers
 
 
 def is_transformer(model: object) -> bool:

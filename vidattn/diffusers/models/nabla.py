@@ -25,6 +25,11 @@ _WINDOW_KEYS = "wT", "wH", "wW"
 _nabla = functools.lru_cache(maxsize=64)(Nabla)
 
 
+def is_on(model: Any) -> bool:
+    """Tells whether a model's pipelines ask it for NABLA, as they do if it was trained with that."""
+    return model.config.get("attention_type") == "nabla"
+
+
 def _own_attention(params: Mapping[str, Any], grid: Grid) -> Nabla:
     """Returns the variant that computes what the model would under `params`, or refuses them."""
     if missing := [key for key in ("to_fractal", "P", "sta_mask", *_WINDOW_KEYS) if params.get(key) is None]:

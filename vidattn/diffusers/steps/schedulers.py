@@ -7,8 +7,9 @@ which thread last set or stepped it.
 import functools
 import itertools
 import threading
+import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -37,7 +38,21 @@ class Schedule:
     forms: dict[Any, list[Tensor]] = field(default_factory=dict)  # Its timesteps on the host, for each convention.
 
 
+class Follower(Protocol):
+    """Hears when a scheduler that is hooked for its key has its timesteps set, on the thread that sets them."""
+
+    key: str
+
+    def on_new_schedule(self) -> None: ...
+
+
 _SCHEDULES = WeakIdKeyDictionary()
+_FOLLOWERS: "weakref.WeakSet[Follower]" = weakref.WeakSet()
+
+
+def add_follower(follower: Follower) -> None:
+    with _LOCK:
+        _FOLLOWERS.add(follower)
 
 
 def schedule_of(scheduler: Any) -> Schedule:
@@ -59,17 +74,18 @@ def followed_by(key: str) -> list[Any]:
     return [scheduler for scheduler, _ in found]
 
 
-def hook(scheduler: Any, key: str) -> None:
-    """Makes `followed_by(key)` find the scheduler and its later copies."""
+def hook(scheduler: Any, key: str) -> bool:
+    """Makes `followed_by(key)` find the scheduler and its later copies. Returns False if it already did."""
     scheduler = _owner(scheduler)
     with _LOCK:
         if key in (keys := vars(scheduler).get(_KEYS, frozenset())):
-            return
+            return False
         if not isinstance(scheduler, _Hooked):
             stock: type = type(scheduler)
             object.__setattr__(scheduler, "__class__", _hooked_class(stock))
         vars(scheduler)[_KEYS] = keys | {key}
         _touch(schedule_of(scheduler))
+    return True
 
 
 def unhook(scheduler: Any, key: str) -> None:
@@ -95,6 +111,10 @@ def _after_set_timesteps(scheduler: Any) -> None:
     with _LOCK:
         _touch(schedule := Schedule(getattr(scheduler, "timesteps", None)))
         _SCHEDULES[scheduler] = schedule
+        keys = vars(scheduler).get(_KEYS, ())
+        followers = [follower for follower in _FOLLOWERS if follower.key in keys]
+    for follower in followers:
+        follower.on_new_schedule()
 
 
 def _after_step(scheduler: Any) -> None:

@@ -55,7 +55,7 @@ class _SetStep:
     video: object  # The same until a video begins at step 0, or the step goes back.
 
 
-class _Doubt(NamedTuple):
+class AmbiguousSchedulerMatch(NamedTuple):
     """Schedules that all fitted one forward, with their counts of steps. The first was taken to be driving.
 
     The others may be those of cancelled runs, so only what happens next can tell.
@@ -63,7 +63,8 @@ class _Doubt(NamedTuple):
 
     schedules: list[tuple[Schedule, int]]
 
-    def is_confirmed(self) -> bool:
+    def was_wrong(self) -> bool:
+        """Tells whether another of them has stepped since, and the first has not."""
         taken, *others = (schedule.steps > steps for schedule, steps in self.schedules)
         return any(others) and not taken
 
@@ -79,12 +80,14 @@ class StepTracker:
         self.hooked: list[weakref.ref[Any]] = list(previous.hooked) if previous else []
         self.last_set: _SetStep | None = None  # by any thread
         self.local = threading.local()
+        schedulers.add_follower(self)
 
     def follow(self, scheduler: Any = None) -> None:
         """Hooks a scheduler, by default those that the pipelines have now: users swap schedulers."""
         for each in [scheduler] if scheduler else [getattr(pipe(), "scheduler", None) for pipe in self.pipelines[::-1]]:
             if each is not None:
-                schedulers.hook(each, self.key)
+                if schedulers.hook(each, self.key) and _has_started(each):
+                    self.on_new_schedule()  # It was swapped in and started unseen.
                 if not any(known() is each for known in self.hooked):
                     self.hooked = [*(known for known in self.hooked if known() is not None), weakref.ref(each)]
 
@@ -98,7 +101,8 @@ class StepTracker:
         """Sets the step for this thread, and for every thread that has set none. None undoes that."""
         own = getattr(self.local, "set", None)
         if step is not None:
-            earlier = own or self.last_set
+            self.follow()
+            earlier = self._set_step()
             goes_on = earlier is not None and step.number > 0 and step.number >= earlier.step.number
             self.local.set = self.last_set = _SetStep(step, earlier.video if earlier and goes_on else object())
         elif own is None:
@@ -107,6 +111,17 @@ class StepTracker:
             self.last_set = None if self.last_set is own else self.last_set
             vars(self.local).clear()
 
+    def on_new_schedule(self) -> None:
+        """Makes this thread follow the scheduler again, whichever thread set a step before."""
+        if getattr(self.local, "set", None) is not None:
+            self.set(None)
+        self.local.outdated = self.last_set
+
+    def _set_step(self) -> _SetStep | None:
+        """Returns the step that this thread has set, or else the last that another set since its scheduler started."""
+        others = None if self.last_set is getattr(self.local, "outdated", None) else self.last_set
+        return getattr(self.local, "set", None) or others
+
     def read(self, convention: Convention, inputs: dict[str, Any], outcome: Callable[[Progress], object]) -> Progress:
         """Returns the progress of a forward with these arguments, or raises `UnknownStep`.
 
@@ -114,13 +129,15 @@ class StepTracker:
         """
         self.follow()
         candidates = schedulers.followed_by(self.key)
-        if (fixed := getattr(self.local, "set", None) or self.last_set) is not None:
+        if (fixed := self._set_step()) is not None:
             return Progress(fixed.step, self._run_at_set_step(fixed.video, candidates), turn=fixed)
         if not candidates and any(each() is not None for each in self.pipelines):
             raise NoScheduler("its pipeline has no scheduler", "use a config with no steps rule, such as cluster")
         if not candidates:
             raise UnknownStep("this transformer follows no pipeline")
-        if (doubt := vars(self.local).pop("doubt", None)) is not None and doubt.is_confirmed():
+        if (
+            ambiguous_match := vars(self.local).pop("ambiguous_match", None)
+        ) is not None and ambiguous_match.was_wrong():
             why = "two runs take turns on this thread, and the last forward's timestep fitted both"
             raise UnknownStep(why, "give each run a thread of its own")
         given = convention.given(inputs)
@@ -137,27 +154,28 @@ class StepTracker:
                 continue
             fitting = list(_fitting(candidates[number + 1 :], convention, value)) if convention.known else []
             if rivals := [each.schedule for each in fitting if outcome(each) != outcome(progress)]:
-                self.local.doubt = _Doubt([(each, each.steps) for each in (progress.schedule, *rivals) if each])
+                self.local.ambiguous_match = AmbiguousSchedulerMatch(
+                    [(each, each.steps) for each in (progress.schedule, *rivals) if each]
+                )
             starting = [each.schedule for each in (progress, *fitting) if each.schedule and not each.schedule.in_order]
             is_ambiguous = len(starting) > 1 and starting[0] is progress.schedule
             return progress._replace(turn=_memory_of(given)) if is_ambiguous else progress
         raise UnknownStep(causes[0])
 
     def _run_at_set_step(self, video: object, candidates: list[Any]) -> Run:
-        """Returns a run that is this thread's own, and that also ends when a scheduler starts anew."""
-        schedule = schedule_of(candidates[0]) if candidates else None
-        schedule = schedule if schedule and schedule.thread == threading.get_ident() else None
-        if getattr(self.local, "started", None) != (video, schedule):
-            self.local.started, self.local.run = (video, schedule), Run()
-        if schedule is not None:  # Its steps then free what the branches have shared.
-            schedule.run = self.local.run
+        """Returns a run that is this thread's own."""
+        if getattr(self.local, "video", None) is not video:
+            self.local.video, self.local.run = video, Run()
+        if candidates and (schedule := schedule_of(candidates[0])).thread == threading.get_ident():
+            schedule.run = self.local.run  # Its steps then free what the branches have shared.
         return self.local.run
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"key": self.key, "last_set": getattr(self.local, "set", None) or self.last_set}
+        return {"key": self.key, "last_set": self._set_step()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, pipelines=[], hooked=[], local=threading.local())
+        schedulers.add_follower(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StepTracker":
         """Copies the tracker, to follow the copy of its pipeline if there is one."""
@@ -223,7 +241,7 @@ def _position(scheduler: Any, convention: Convention, read_value: Callable[[], f
             schedule.forms[convention.forms] = [timesteps.rounded(form) for form in convention.forms(scheduler)]
         positions = timesteps.positions_of(value, schedule.forms[convention.forms])
     if value is None or not (positions or convention.known):
-        return _position_on_trust(scheduler, schedule, value)
+        return _index_from_scheduler(scheduler, schedule, value)
     for position in _expected(scheduler, schedule, positions):
         if position in positions:
             return position
@@ -253,8 +271,8 @@ def _expected(scheduler: Any, schedule: Schedule, positions: list[int]) -> list[
     return [*expected, *sorted(positions, key=lambda position: position % order)]
 
 
-def _position_on_trust(scheduler: Any, schedule: Schedule, value: float | None) -> int:
-    """Takes the scheduler's own index, where the timestep cannot be compared. It may change only as that does."""
+def _index_from_scheduler(scheduler: Any, schedule: Schedule, value: float | None) -> int:
+    """Takes the scheduler's own index, where the timestep is on no schedule. Raises if only the timestep changes."""
     if not hasattr(scheduler, "step_index"):
         raise UnknownStep(
             "the pipeline's scheduler keeps no index, and the transformer was given none of its timesteps"

@@ -1,92 +1,86 @@
-"""Finds the files of a checkpoint, on disk or on the hub, and reads just the tensors that are asked for."""
+"""Finds the files of a checkpoint, on disk or on the hub."""
 
-import contextlib
 import json
 import os
-import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vidattn.config.errors import excerpt, show
+from vidattn.config.tensor_files import PICKLES, Tensors, naming_errors, read_file, read_tensor
 
 Location = str | os.PathLike[str]
-Tensors = Mapping[str, Callable[[], Tensor]]  # Each function reads the tensor of its name.
 
-_PICKLES = ".pth", ".pt", ".bin"
-_SINGLE = "diffusion_pytorch_model.safetensors"
-_INDEX = f"{_SINGLE}.index.json"
+_STEM = "diffusion_pytorch_model"
+# A model's files, best first. A star stands for a variant of its weights, such as fp16.
+_FILES = [
+    f"{_STEM}{end}"
+    for kind in ("safetensors", "bin")
+    for end in (f".{kind}.index.json", f".{kind}", f".{kind}.index.*.json", f".*.{kind}")
+]
+
+
+class Snapshot(NamedTuple):
+    """One revision of a repository of the hub, in a cache."""
+
+    repo_id: str
+    revision: str
+    cache_dir: Path
+
+    @classmethod
+    def around(cls, path: Path) -> "Snapshot | None":
+        """Returns the snapshot that a folder of a cache lies in, if it does."""
+        for folder in (path, *path.parents):
+            if folder.parent.name == "snapshots" and (repo := folder.parent.parent).name.startswith("models--"):
+                return cls(repo.name.removeprefix("models--").replace("--", "/"), folder.name, repo.parent)
+        return None
+
+    def __str__(self) -> str:
+        return self.repo_id
 
 
 def is_hub_name(source: object) -> bool:
     """Tells whether `source` has the form `owner/name`, is no local path, and does not end as a file of ours does."""
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
         return False
-    return not os.path.lexists(source) and not source.lower().endswith((".yaml", ".yml", ".safetensors", *_PICKLES))
+    return not os.path.lexists(source) and not source.lower().endswith((".yaml", ".yml", ".safetensors", *PICKLES))
 
 
-def folder_with(source: Location, *files: str) -> Path:
-    """Returns `source` as a path. For a hub name, it is a folder with those of `files` that the repository has."""
-    if not is_hub_name(source):
+def folder_with(source: Location | Snapshot, *files: str) -> Path:
+    """Returns `source` as a path. For the hub, it is a folder with those of `files` that the repository has."""
+    if not isinstance(source, Snapshot) and not is_hub_name(source):
         return Path(os.path.expanduser(source))
+    pinned = {"revision": source.revision, "cache_dir": source.cache_dir} if isinstance(source, Snapshot) else {}
     try:
-        return Path(snapshot_download(str(source), allow_patterns=list(files)))
+        return Path(snapshot_download(str(source), allow_patterns=list(files), **pinned))  # type: ignore[call-overload]
     except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
         raise ValueError(
-            f"{show(source)} is no local path, and could not be fetched from the hub: {excerpt(str(error))}"
+            f"{show(str(source))} is no local path, and could not be fetched from the hub: {excerpt(str(error))}"
         ) from error
 
 
-def read_file(path: Path) -> Tensors:
-    """Opens a safetensors file, or one that `torch.save` wrote."""
-    if not path.is_file():
-        raise ValueError(f"{excerpt(str(path))}: no such file or folder")
-    with _named(path):
-        if path.suffix.lower() not in _PICKLES:
-            with safe_open(path, "pt") as file:
-                return {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118
-        found = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    if not isinstance(found, Mapping):
-        raise ValueError(f"{excerpt(str(path))} must hold a state dict, got {type(found).__name__}")
-    return {str(name): x.clone for name, x in found.items() if isinstance(x, Tensor)}
+def model_file(folder: Path) -> Path | None:
+    """Returns the weights of the model that diffusers saved in a local folder, or the index of their shards."""
+    return next((path for pattern in _FILES for path in sorted(folder.glob(pattern)) if path.is_file()), None)
 
 
-def metadata_of(path: Path) -> dict[str, str]:
-    """Returns the texts in the header of a safetensors file."""
-    with _named(path), safe_open(path, "pt") as file:
-        return file.metadata() or {}
-
-
-def read_folder(source: Location, subfolder: str) -> Tensors | None:
+def read_folder(source: Location | Snapshot, subfolder: str = "") -> Tensors | None:
     """Opens the model that diffusers saved in a subfolder, or returns None. A shard is fetched when it is read."""
-    index, single = (Path(subfolder, name).as_posix() for name in (_INDEX, _SINGLE))
-    if (path := folder_with(source, index) / index).is_file():
-        with _named(path):
-            shards = {name: Path(subfolder, file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
-        fetch = cache(lambda shard: folder_with(source, shard.as_posix()) / shard)
-        return {name: partial(_read_from_shard, fetch, shard, name) for name, shard in shards.items()}
-    return read_file(path) if (path := folder_with(source, single) / single).is_file() else None
+    for name in _FILES[:2]:
+        if (path := model_file(folder_with(source, Path(subfolder, name).as_posix()) / subfolder)) is not None:
+            break
+    if path is None or path.suffix != ".json":
+        return None if path is None else read_file(path)
+    with naming_errors(path):
+        shards = {name: Path(subfolder, file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
+    fetch = cache(lambda shard: folder_with(source, shard.as_posix()) / shard)
+    return {name: partial(_read_from_shard, fetch, shard, name) for name, shard in shards.items()}
 
 
 def _read_from_shard(fetch: Callable[[Path], Path], shard: Path, name: str) -> Tensor:
-    return _read_tensor(fetch(shard), name)
-
-
-def _read_tensor(path: Path, name: str) -> Tensor:
-    with _named(path), safe_open(path, "pt") as file:
-        return file.get_tensor(name)
-
-
-@contextlib.contextmanager
-def _named(path: Path) -> Iterator[None]:
-    """Names the file in the errors of its readers."""
-    try:
-        yield
-    except (OSError, RuntimeError, ValueError, KeyError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{excerpt(str(path))} cannot be read: {excerpt(str(error))}") from error
+    return read_file(path)[name]() if (path := fetch(shard)).suffix in PICKLES else read_tensor(path, name)

@@ -1,55 +1,110 @@
-"""The folder that `save` writes and `apply` reads: a config, and the weights of its variants."""
+"""Writes a saved folder: a config, and the weights of its variants."""
 
+import json
 import os
 import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from vidattn.config.errors import ConfigError, error_at, excerpt
-from vidattn.config.reader import Source, presets
+from vidattn.config.errors import excerpt
 from vidattn.config.rules import load
-from vidattn.config.types import Config, Rule
+from vidattn.config.saved import CONFIG, FORMAT, WEIGHTS, SavedWeights, digest
+from vidattn.config.types import TRANSFORMERS, Config, Rule
 from vidattn.config.writer import config_text
-from vidattn.diffusers.weights.checkpoints import Location, folder_with, is_hub_name
-from vidattn.diffusers.weights.loading import FORMAT, WEIGHTS, Part, own_weights
+from vidattn.diffusers.weights.checkpoints import Location
+from vidattn.diffusers.weights.files import Files, id_of
+from vidattn.diffusers.weights.kept import Lineage, keep_lineage, lineage_of, named, slots_of, values_of
 
-CONFIG = "vidattn.yaml"
-
-
-def saved_folder(source: Source) -> Path | None:
-    """Returns the folder that `source` names, on disk or from the hub, or None if it is another kind of config."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    try:
-        folder = folder_with(source, CONFIG, WEIGHTS)
-    except ValueError as error:
-        raise ConfigError(str(error)) from error
-    is_preset = isinstance(source, str) and source.strip().lower() in presets()
-    if os.path.isfile(folder / CONFIG) and source != "":
-        if is_preset:
-            raise error_at(str(source), None, f"both a preset and a saved folder. For the folder, write ./{source}")
-        return folder
-    if is_hub_name(source):
-        raise error_at(str(source), None, f"this repository of the hub has no {CONFIG}")
-    return None
+# The transformers that this process has saved, by the id of the file and their name in it.
+_SAVED: "weakref.WeakValueDictionary[tuple[str, str], nn.Module]" = weakref.WeakValueDictionary()
 
 
-def write(parts: list[Part], stock: list[str], folder: Location) -> None:
-    """Writes both files aside, and then puts them in place. `stock` names the transformers that have no config."""
+def write(transformers: Mapping[str, Files], configs: Mapping[str, Config | None], folder: Location) -> None:
+    """Saves transformers by name. One with no config is saved as dense."""
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path, got {type(folder).__name__}")
-    folder, text = Path(os.path.expanduser(folder)), _text(parts, stock)
-    tensors = {name: _whole(name, x) for part in parts for name, x in _checked_weights(part).items()}
+    folder, tensors, spare = Path(os.path.expanduser(folder)), dict[str, Tensor](), list[str]()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{excerpt(str(folder))} is a file, not a folder")
+    for name, each in transformers.items():
+        own, unused = _tensors_of(name, each)
+        tensors, spare = tensors | own, spare + unused
+    saved_id = digest(tensors)
+    if (folder / WEIGHTS).exists():
+        _check_replaceable(SavedWeights(folder / WEIGHTS), transformers, tensors, saved_id)
+    lineages = {name: lineage_of(each.model) or Lineage() for name, each in transformers.items()}
+    beside = [found for each in transformers.values() if tensors and (found := each.model_checkpoint_in(folder))]
+    metadata = {
+        "weights_id": saved_id,
+        "bases": json.dumps({name: lineage.base for name, lineage in lineages.items()}),
+        "spare": json.dumps(spare),
+        "supersedes": " ".join(map(id_of, beside)),
+    }
+    text = config_text(replace(_joined(configs), weights_id=saved_id if tensors else None))
+    _replace_files(folder, text, tensors, FORMAT | metadata)
+    for name, each in transformers.items():
+        if tensors:
+            keep_lineage(each.model, replace(lineages[name], saves=lineages[name].saves | {(saved_id, name)}))
+            _SAVED[saved_id, name] = each.model
+
+
+def _tensors_of(name: str, files: Files) -> tuple[dict[str, Tensor], list[str]]:
+    """Returns all that a transformer has kept, and the names of those tensors that their variants do not use."""
+    values, tensors, spare = values_of(files.model, files.layers), {}, []
+    for number, layer in enumerate(files.layers):
+        for variant, slot in named(slots_of(layer)).items():
+            for path, x in slot.read(variant, values).items():
+                tensors[key := f"{name}.layers.{number}.{variant}.{path}"] = x
+                if slot.holders and path not in slot.holders[0].shapes:
+                    spare.append(key)
+    return tensors, spare
+
+
+def _check_replaceable(
+    old: SavedWeights, transformers: Mapping[str, Files], tensors: Mapping[str, Tensor], saved_id: str
+) -> None:
+    """Refuses to drop any of a file's tensors, or to overwrite those of another transformer.
+
+    A transformer is the same if it has loaded or written the file, or began from the same stock weights, as when a
+    script runs again.
+    """
+    remedy = "Save into another folder, or delete that file."
+    if dropped := sorted(old.tensors.keys() - tensors.keys()):
+        raise ValueError(f"{old.where} holds {dropped[0]}, which this model lacks and saving would drop. {remedy}")
+    bases = json.loads(old.metadata.get("bases", "{}"))
+    for name in old.checkpoints if old.id != saved_id else ():
+        model = transformers[name].model
+        lineage, writer = lineage_of(model) or Lineage(), _SAVED.get((old.id, name), model)
+        is_same_base = lineage.base is not None and lineage.base == bases.get(name)
+        if (old.id, name) not in lineage.saves and not (is_same_base and writer is model):
+            hint = " A pipeline's transformers are saved together, by passing the pipeline." * (name == TRANSFORMERS[0])
+            raise ValueError(f"{old.where} holds the weights of another transformer. {remedy}{hint}")
+
+
+def _joined(configs: Mapping[str, Config | None]) -> Config:
+    """Returns one config for all transformers. Where they differ, each one's rules name it."""
+    own = {name: Config((config or load("dense")).rules) for name, config in configs.items()}
+    if len({config_text(config) for config in own.values()}) == 1:
+        return next(iter(own.values()))
+    rules: Sequence[Rule] = [replace(rule, transformer=name) for name, config in own.items() for rule in config.rules]
+    return Config((replace(rules[0], transformer=None), *rules[1:]))
+
+
+def _replace_files(folder: Path, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Writes both files aside, and then puts them in place.
+
+    The config goes first: if the process is killed between the two, its id refuses the old weights.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".vidattn-", dir=folder) as aside:
         new, old = Path(aside), Path(aside, "old.yaml")
         (new / CONFIG).write_text(text, encoding="utf-8")
-        save_file(tensors, new / WEIGHTS, FORMAT)
+        save_file(tensors, new / WEIGHTS, metadata)
         for name in (CONFIG, WEIGHTS):
             (new / name).chmod((new / CONFIG).stat().st_mode)
             with open(new / name, "rb+") as file:
@@ -64,33 +119,3 @@ def write(parts: list[Part], stock: list[str], folder: Location) -> None:
                 (folder / CONFIG).unlink()
                 if old.exists():
                     old.rename(folder / CONFIG)
-
-
-def _text(parts: list[Part], stock: list[str]) -> str:
-    """Returns one config for all transformers. Where they differ, each one's rules name it."""
-    configs = {part.name: part.installation.config for part in parts} | dict.fromkeys(stock, load("dense"))
-    if len({config_text(config) for config in configs.values()}) == 1:
-        return config_text(parts[0].installation.config)
-    rules: list[Rule] = [replace(rule, transformer=name) for name, config in configs.items() for rule in config.rules]
-    return config_text(Config((replace(rules[0], transformer=None), *rules[1:])))
-
-
-def _checked_weights(part: Part) -> dict[str, Tensor]:
-    """Returns a transformer's variants' tensors, unless other code has changed them into what would not load."""
-    for variants in part.installation.variants:
-        now = {name: getattr(x, "shape", None) for name, x in variants.state_dict().items()}
-        if changed := sorted(name for name, _ in now.items() ^ variants.shapes.items()):
-            raise ValueError(
-                f"other code has renamed or sharded the variants' {changed[0]}, which would then not load. Keep "
-                "adapters and quantisation off the variants, and under FSDP1 save within summon_full_params."
-            )
-        if any(x.is_floating_point() and x.element_size() == 1 for x in variants.parameters()):
-            raise ValueError("the variants' weights were cast to 8 bits: save before you enable layerwise casting")
-    return own_weights(part)
-
-
-def _whole(name: str, x: Tensor) -> Tensor:
-    """Copies a tensor to the CPU, with the shards of all ranks."""
-    if x.is_meta:
-        raise ValueError(f"{name} is offloaded and holds no data: save before you enable sequential offload")
-    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().to("cpu", copy=True).contiguous()

@@ -1,0 +1,218 @@
+"""Decides which config a transformer was trained with, and which file holds its variants' weights."""
+
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from vidattn.config.errors import ConfigError, error_at, excerpt, show
+from vidattn.config.reader import Source, presets
+from vidattn.config.rules import load
+from vidattn.config.saved import CONFIG, WEIGHTS, Checkpoint, SavedWeights, digest, kind_of, weights_beside
+from vidattn.config.tensor_files import metadata_of, read_file
+from vidattn.config.types import TRANSFORMERS, Config
+from vidattn.diffusers import internals
+from vidattn.diffusers.weights.checkpoints import Location, Snapshot, folder_with, is_hub_name, read_folder
+from vidattn.diffusers.weights.origin import origins_of, saved_folder_of
+from vidattn.diffusers.weights.published import variants_in
+
+_PRESETS = {"vsa": "fastwan", "sla": "turbowan"}
+
+
+class Files:
+    """The files of one transformer.
+
+    Args:
+        name: that under which a pipeline holds it, or None if it was given bare.
+        is_alone: no other transformer was given with it.
+    """
+
+    def __init__(self, model: nn.Module, layers: Sequence[nn.Module], name: str | None, is_alone: bool) -> None:
+        self.model, self.layers, self.name, self.is_alone = model, layers, name, is_alone
+
+    @functools.cached_property
+    def origins(self) -> list[Path]:
+        return origins_of(self.model, self.layers, self.name)
+
+    def pinned(self, source: Location) -> Location | Snapshot:
+        """Returns `source`, or if the model came from that repository of the hub, the revision that it came from."""
+        if is_hub_name(source) and len(self.origins) == 1 and str(found := Snapshot.around(self.origins[0])) == source:
+            return found or source
+        return source
+
+    def name_in(self, folder: Path) -> str | None:
+        """Returns the transformer's name in a saved folder, or None if only its being alone there could tell."""
+        if folder.name in TRANSFORMERS and folder.resolve() in map(Path.resolve, self.origins):
+            return None
+        own = [x.name for x in self.origins if x.name in TRANSFORMERS and x.parent.resolve() == folder.resolve()]
+        return own[0] if len(own) == 1 else self.name
+
+    def trained_config(self, weights: Location | None) -> Config | None:
+        """Returns the config that was saved with `weights`, or else with the model. Refuses weights that have none."""
+        if weights is not None:
+            path = folder_with(self.pinned(_checked(weights)), CONFIG, WEIGHTS)
+            folder = path.parent if path.name == WEIGHTS else path
+            if (folder / CONFIG).is_file():
+                return self.config_in(folder)
+            raise no_config_error(self.given(weights))
+        if self._trained_origin is None:
+            return None
+        saved, checkpoint = self._trained_origin
+        if saved is None:
+            raise no_config_error(checkpoint)
+        return self.config_in(saved)
+
+    def config_in(self, folder: Path) -> Config:
+        """Returns a saved folder's config, or if the transformer's name there is known, its part of that."""
+        config = load(folder / CONFIG)
+        return config if (name := self.name_in(folder)) is None else config.for_transformer(name)
+
+    def found(self, config: Config) -> Checkpoint | None:
+        """Returns the weights that lie beside a config's file, or else those in the model's own files, if any."""
+        if (path := weights_beside(config)) is not None:
+            return self.saved(path)
+        if self._trained_origin is None:
+            return None
+        folder, checkpoint = self._trained_origin
+        saved = self.saved(folder / WEIGHTS) if folder and (folder / WEIGHTS).is_file() else None
+        return saved if saved and saved.variants else checkpoint
+
+    def given(self, weights: Location) -> Checkpoint:
+        """Returns the checkpoint that the argument `weights` names."""
+        source = self.pinned(_checked(weights))
+        path, where = folder_with(source, WEIGHTS), excerpt(os.fspath(weights))
+        if path.is_dir() and (path / WEIGHTS).is_file():
+            return self.saved(path / WEIGHTS)
+        if path.is_file() and path.suffix == ".safetensors" and "vidattn_version" in metadata_of(path):
+            return self._own_part(SavedWeights(path))
+        is_folder, name = path.is_dir() or is_hub_name(weights), self.name_in(path)
+        if name is None and is_folder and any(read_folder(source, x) for x in TRANSFORMERS[1:]):
+            raise ValueError(
+                f"{where} holds several transformers, and a bare one does not tell which it is. Pass its pipeline to "
+                "apply, or its own subfolder as weights."
+            )
+        name = name or TRANSFORMERS[0]
+        if (tensors := read_folder(source, name) if is_folder else None) is None:
+            if not self.is_alone and (is_folder or path.exists()):
+                raise ValueError(
+                    f"{where} has no subfolder {name} with a model, and the pipeline has 2 transformers or more. "
+                    "Pass its folder, or apply each transformer's own file to that transformer."
+                )
+            if (tensors := read_folder(source) if is_folder else read_file(path)) is None:
+                raise ValueError(
+                    f"{where} holds neither {WEIGHTS} nor a model that diffusers saved. Pass the path of the "
+                    "checkpoint's file."
+                )
+        return variants_in(tensors, f"{where}, for {name},", self.model, self.layers)
+
+    def saved(self, path: Path) -> Checkpoint:
+        """Returns the weights that `save` wrote, unless `save_pretrained` has since put others into their folder."""
+        saved = SavedWeights(path)
+        own, beside = self._own_part(saved), self.model_checkpoint_in(path.parent)
+        if beside is None or not own.variants or _agree(own, beside):
+            return own
+        if "weights_id" not in saved.metadata:
+            warnings.warn(
+                f"{saved.where} is loaded, but {beside.where} has other weights for the variants. If those are newer, "
+                "pass that folder as weights=.",
+                stacklevel=1,
+            )
+        elif id_of(beside) not in saved.metadata.get("supersedes", "").split():
+            return replace(own, where=beside.where, variants=own.variants | beside.variants)
+        return own
+
+    def model_checkpoint_in(self, folder: Path) -> Checkpoint | None:
+        """Returns any variants' tensors in the files that `save_pretrained` wrote into a saved folder."""
+        if (name := self.name_in(folder)) is None and _has_several(folder):
+            return None
+        for each in (folder / (name or TRANSFORMERS[0]), folder):
+            if (checkpoint := self._model_checkpoint(each)).variants:
+                return checkpoint
+        return None
+
+    def _own_part(self, saved: SavedWeights) -> Checkpoint:
+        # `save` calls a bare transformer `transformer`, whichever of a pipeline's it was.
+        is_only = self.is_alone and len(saved.checkpoints) < 2 and not _has_several(saved.path.parent)
+        return saved.checkpoint(None if is_only else self.name_in(saved.path.parent))
+
+    def _model_checkpoint(self, folder: Path) -> Checkpoint:
+        return variants_in(read_folder(folder) or {}, excerpt(str(folder)), self.model, self.layers)
+
+    @functools.cached_property
+    def _trained_origin(self) -> tuple[Path | None, Checkpoint] | None:
+        """Returns the saved folder that came with the model and the tensors in its own files, unless it has neither."""
+        internals.check_origin_is_noted()
+        found = [(saved_folder_of(x), self._model_checkpoint(x)) for x in self.origins]
+        trained = [(folder, checkpoint) for folder, checkpoint in found if folder or checkpoint.variants]
+        if trained and len(found) > 1:
+            raise ValueError(
+                f"{trained[0][1].where} holds a trained sparse attention, but vidattn cannot tell whether this "
+                f"{type(self.model).__name__} came from there. Pass a config, and any weights as weights=."
+            )
+        return trained[0] if trained else None
+
+
+def saved_folder(source: Source | Snapshot) -> Path | None:
+    """Returns the folder that `source` names, on disk or from the hub, or None if it is another kind of config."""
+    if not isinstance(source, str | os.PathLike | Snapshot):
+        return None
+    try:
+        folder = folder_with(source, CONFIG, WEIGHTS)
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+    is_preset = isinstance(source, str) and source.strip().lower() in presets()
+    if os.path.isfile(folder / CONFIG) and source != "":
+        if is_preset:
+            raise error_at(str(source), None, f"both a preset and a saved folder. For the folder, write ./{source}")
+        return folder
+    if isinstance(source, Snapshot) or is_hub_name(source):
+        raise error_at(str(source), None, f"this repository of the hub has no {CONFIG}")
+    return None
+
+
+def no_config_error(checkpoint: Checkpoint) -> ValueError:
+    """Returns the error for weights that do not tell the config which they were trained with."""
+    if not checkpoint.variants:
+        return ValueError(f"{checkpoint.where} has nothing to load: it holds no variant's weights, and no {CONFIG}")
+    (_, name), stored = next(iter(checkpoint.variants.items()))
+    return config_needed_error(checkpoint.where, kind_of(name), list(stored))
+
+
+def config_needed_error(where: str, kind: str, paths: Sequence[str]) -> ValueError:
+    config = f'"{_PRESETS[kind]}"' if kind in _PRESETS else f'{{"type": {show(kind)}}}'
+    if list(paths) == ["to_gate_compress.weight"]:
+        config = '{"type": "vsa", "bias": False}'
+    return ValueError(
+        f"{where} holds trained weights of {show(kind)}, but not the sparsity that they were trained at. Pass that "
+        f'config, as in vidattn.apply(pipe, {config}), or "auto" to ignore them.'
+    )
+
+
+def id_of(checkpoint: Checkpoint) -> str:
+    return digest({each.name: each.read() for stored in checkpoint.variants.values() for each in stored.values()})
+
+
+def _has_several(folder: Path) -> bool:
+    return any((folder / name).is_dir() for name in TRANSFORMERS[1:])
+
+
+def _agree(own: Checkpoint, other: Checkpoint) -> bool:
+    """Tells whether the tensors that both have are equal, in the other's dtype."""
+    pairs = (
+        (stored[path].read(), each.read())
+        for key, stored in own.variants.items()
+        for path, each in other.variants.get(key, {}).items()
+        if path in stored
+    )
+    return all(torch.equal(x.to(y.dtype), y) for x, y in pairs)
+
+
+def _checked(weights: object) -> Location:
+    if not isinstance(weights, str | os.PathLike):
+        raise TypeError(f"weights must be the path of a file or folder, or a hub name, got {show(weights)}")
+    return weights
