@@ -21,19 +21,12 @@ from triton.compiler import CompiledKernel
 import vidattn
 from vidattn.backends.plan import Plan
 from vidattn.compat import flash_attn_func, flash_attn_varlen_func, parallel_softpick_attn
+from vidattn.core.capabilities import ARCHITECTURES, architecture_named
 from vidattn.core.settings import override
 from vidattn.ops import cache
 
 # Shared memory for one block, in bytes. The compiler does not check it.
-LIMITS = {
-    "sm_80": 166_912,
-    "sm_86": 101_376,
-    "sm_89": 101_376,
-    "sm_90": 232_448,
-    "sm_100": 232_448,
-    "sm_120": 101_376,
-    "gfx942": 65_536,
-}
+LIMITS = {row.name.replace("sm", "sm_"): row.shared_bytes for row in ARCHITECTURES}
 
 
 class AbsentGPU:
@@ -196,7 +189,7 @@ def main():
     too_large = []
     for target in args.targets:
         for case in args.cases:
-            if case.startswith("8bit") and target.startswith("gfx"):
+            if case.startswith("8bit") and not architecture_named(target.replace("_", "")).int8:
                 continue
             for kernel in builds(target, case):
                 line = {"target": target, "case": case, "kernel": kernel.name, "shared": kernel.metadata.shared}

@@ -88,7 +88,7 @@ def test_a_long_video_has_the_gradients_of_one_launch(poison, kind):
     with mock.patch.object(backward, "query_segments", wraps=query_segments) as cut:
         results(attend, tensors)
         found = results(attend, tensors)  # from the cached plan
-    assert cut.call_count == (gpu.architecture() == "sm90")
+    assert cut.call_count == gpu.architecture().wgmma
     with override(segments=1):
         expected = results(attend, tensors)
     for x, y in zip(found, expected, strict=True):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import vidattn
 from tests.helpers import oracle, tiny_models
-from vidattn.core import precision
+from vidattn.core import capabilities, precision
 
 VARIANTS = [{"type": "dense"}, {"type": "bsa", "sparsity": 0.5}, {"type": "cluster", "correction": True}]
 each_variant = pytest.mark.parametrize("config", VARIANTS, ids=lambda config: config["type"])
@@ -91,6 +91,7 @@ def test_auto_leaves_what_eight_bits_cannot_run(config, gains):
         ((8, 9), torch.bfloat16, 128, True),
         ((8, 9), torch.bfloat16, 96, False),
         ((8, 6), torch.float32, 128, False),
+        ((7, 5), torch.float16, 128, False),
         ((12, 0), torch.bfloat16, 128, False),
     ],
 )
@@ -99,6 +100,19 @@ def test_only_timed_kernels_are_taken_to_gain(capability, dtype, size, expected,
     monkeypatch.setattr(torch.version, "hip", None)
     x = SimpleNamespace(is_cuda=True, device="cuda", dtype=dtype, shape=(1, 9, 1, size))
     assert precision.gains_from_eight_bits(x, x) == expected
+
+
+@pytest.mark.parametrize(("capability", "sizes"), [((8, 9), {64, 128}), ((9, 0), {64, 96, 128}), ((11, 0), set())])
+def test_compiled_code_reads_the_table_of_gpus(capability, sizes, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", None)
+
+    def gains(x):
+        return x + 1 if capabilities.architecture_of(x.device).auto_eight_bits(len(x), len(x)) else x - 1
+
+    torch.compiler.reset()
+    compiled = torch.compile(gains, fullgraph=True, dynamic=True, backend="eager")
+    assert {size for size in (32, 64, 96, 128, 256) if compiled(torch.zeros(size))[0] > 0} == sizes
 
 
 @pytest.mark.gpu

@@ -104,7 +104,7 @@ def test_a_pattern_of_ones_own_is_recorded():
     ],
 )
 def test_the_kernels_are_named(kernel_device, config, name):
-    name = name.replace("tile", "hopper" if gpu.architecture() == "sm90" else "triton")
+    name = name.replace("tile", "hopper" if gpu.architecture().wgmma else "triton")
     assert calls_of(config, inputs(kernel_device, size=64, dtype=torch.float16)) == [Call(name, 128, 0.5)]
 
 

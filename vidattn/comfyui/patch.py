@@ -17,6 +17,7 @@ from vidattn.comfyui.layers import numbered_layers
 from vidattn.comfyui.steps import Sigmas
 from vidattn.config import describe
 from vidattn.config.types import FIRST_STEP, Config
+from vidattn.core.capabilities import MIN_GPU, architecture_of
 from vidattn.core.context import Context, in_context
 from vidattn.core.grid import Grid
 from vidattn.core.latents import Latents
@@ -151,7 +152,7 @@ class Patch(Shared):
         return call.result(out)
 
     def _schedule(self, layers: int | None, has_step: bool) -> AttentionSchedule:
-        """Returns the variants for so many layers, less the rules that need what is unknown."""
+        """Returns the variants for so many layers. Rules by layer or by step are left out if that is unknown."""
         if (layers, has_step) not in self.schedules:
             config = self.config
             if layers is None:
@@ -188,8 +189,7 @@ def _kernels_lack(device: torch.device) -> str | None:
         return None
     if importlib.util.find_spec("triton") is None:
         return "Triton, which is not installed"
-    is_old = not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
-    return "a GPU of compute capability 8.0 or more" if is_old else None
+    return MIN_GPU if architecture_of(device) is None else None
 
 
 def _where(grid: Grid | None) -> str:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from vidattn.core.capabilities import MIN_EIGHT_BIT_BLOCK, architecture_of, check_eight_bit_device
 from vidattn.core.checks import check_inference
 from vidattn.core.derivatives import needs_gradient
 from vidattn.core.torch_internals import may_be_checkpointed
@@ -64,24 +65,23 @@ def as_precision(precision: Precision, *blocks: int) -> Precision:
     """Checks a variant's `precision` against its block sizes. For blocks that 8 bits cannot run, `auto` is None."""
     if precision not in ("8bit", "auto", None):
         raise ValueError(f"precision must be '8bit', 'auto' or None, got {precision!r}")
-    if precision == "8bit" and min(blocks) < 64:
-        raise ValueError(f"precision 8bit needs blocks of at least 64 tokens, got {min(blocks)}")
-    return precision if min(blocks) >= 64 else None
+    if precision == "8bit" and min(blocks) < MIN_EIGHT_BIT_BLOCK:
+        raise ValueError(f"precision 8bit needs blocks of at least {MIN_EIGHT_BIT_BLOCK} tokens, got {min(blocks)}")
+    return precision if min(blocks) >= MIN_EIGHT_BIT_BLOCK else None
 
 
 def check_precision(precision: Precision, *tensors: Tensor) -> None:
     """Refuses a call that `precision: 8bit` cannot run."""
     if precision == "8bit":
         check_inference("precision 8bit", *tensors)
-        if tensors[0].device.type == "mps":
-            raise ValueError("precision 8bit needs fp8, which MPS lacks. Leave precision out.")
+        check_eight_bit_device(tensors[0].device)
 
 
 def runs_in_eight_bits(precision: Precision, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Decides a call's precision.
 
     The two passes of a checkpoint must agree, and the second may need gradients where the first did not. Compiled code
-    cannot tell that it is in one, so there the op has the last word.
+    cannot tell that it is in one, so there the op checks again when it runs.
     """
     if precision != "auto":
         return precision == "8bit"
@@ -91,10 +91,8 @@ def runs_in_eight_bits(precision: Precision, q: Tensor, k: Tensor, v: Tensor) ->
 
 
 def gains_from_eight_bits(q: Tensor, v: Tensor) -> bool:
-    """Tells whether 8 bits are known to be faster than 16 for these inputs: on Hopper, Ampere and Ada."""
-    if not q.is_cuda or torch.version.hip or q.dtype == torch.float32:
+    """Tells whether 8 bits are known to be faster than 16 for these inputs."""
+    if not q.is_cuda or q.dtype == torch.float32:
         return False
-    capability = torch.cuda.get_device_capability(q.device)
-    if capability[0] == 8:  # Other sizes are padded to a power of two, which can cost more than 8 bits gain.
-        return q.shape[3] in (64, 128) and v.shape[3] == q.shape[3]
-    return capability == (9, 0) and 32 < q.shape[3] <= 128 and 32 < v.shape[3] <= 128
+    architecture = architecture_of(q.device)
+    return architecture is not None and architecture.auto_eight_bits(q.shape[3], v.shape[3])

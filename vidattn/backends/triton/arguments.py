@@ -30,9 +30,7 @@ class TileArguments(NamedTuple):
 def can_use_tma(layout: Layout, *tensors: Tensor) -> bool:
     """Returns whether a portable kernel may stream these through TMA, which cannot stop at a packed sequence's end."""
     packed = isinstance(layout, Band) and layout.query_bounds is not None
-    return (
-        not packed and tensors[0].element_size() == 2 and gpu.architecture() == "sm90" and all(map(fits_tma, tensors))
-    )
+    return not packed and tensors[0].element_size() == 2 and gpu.architecture().tma and all(map(fits_tma, tensors))
 
 
 def query_slots(q: Tensor, layout: Layout) -> int:

@@ -171,7 +171,7 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, params: AttentionParams) -> tuple
         padded_head_dim(v.shape[3]),
     )
     keys = plan.empty((batch, heads, layout.key_length, width), torch.int8)
-    if gpu.has_fp8(gpu.architecture()):
+    if gpu.architecture().fp8:
         values = plan.empty((batch, heads, blocks * value_width, block), torch.float8_e4m3fn)
     else:
         values = plan.empty((batch, heads, layout.key_length, value_width), torch.bfloat16)

@@ -5,45 +5,38 @@ import functools
 import triton
 
 from vidattn.core import settings
+from vidattn.core.capabilities import Architecture, architecture_named, architecture_of_target
 
-L2_BYTES = 35 * 10**6  # what stays in an H100's 50 MB when every SM reads it
 
-
-def architecture() -> str:
-    """Returns a name such as `sm90` or `gfx942`."""
+def architecture() -> Architecture:
+    """Returns what the GPU that Triton compiles for can do."""
     if (name := settings.current().architecture) is not None:
-        return name
+        return architecture_named(name)
     target = triton.runtime.driver.active.get_current_target()
-    if target.backend == "hip":
-        return str(target.arch)
-    if target.arch < 80:
-        raise ValueError(f"the kernels need a GPU of compute capability 8.0 or more, got {target.arch / 10}")
-    return f"sm{target.arch}"
+    return architecture_of_target(target.backend, target.arch)
 
 
-def is_amd(architecture: str) -> bool:
-    return architecture.startswith("gfx")
+def register_limit(registers: int) -> dict[str, int]:
+    """Returns the launch option that limits a thread's registers, on a GPU that has it."""
+    return {"maxnreg": registers} if architecture().maxnreg else {}
 
 
-def uses_mma_sync(architecture: str) -> bool:
-    """Tells whether each warp multiplies on its own, from registers: on Ampere, Ada and consumer Blackwell."""
-    return architecture.startswith(("sm8", "sm12"))
-
-
-def has_fp8(architecture: str) -> bool:
-    return not is_amd(architecture) and int(architecture.removeprefix("sm")) >= 89
+def stages(wanted: int) -> int:
+    """Returns a loop's `num_stages`, which is 1 on a GPU that cannot load ahead."""
+    return wanted if architecture().async_copy else 1
 
 
 def dot_precision(item_size: int) -> str:
     """Returns `tl.dot`'s input precision. For fp32, three tf32 products on tensor cores are about as exact."""
-    return "tf32x3" if item_size == 4 and not is_amd(architecture()) else "ieee"
+    return "tf32x3" if item_size == 4 and architecture().tf32 else "ieee"
 
 
 def wave(head_bytes: int, block: int) -> int:
     """Returns how many blocks run at one time, if what they read of a head overflows the L2 cache, or else 1."""
     if (blocks := settings.current().wave) is not None:
         return blocks
-    return resident_tiles(block) if head_bytes > L2_BYTES and architecture() == "sm90" else 1
+    l2_bytes = architecture().l2_bytes
+    return resident_tiles(block) if l2_bytes is not None and head_bytes > l2_bytes else 1
 
 
 def resident_tiles(rows: int) -> int:

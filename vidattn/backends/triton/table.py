@@ -13,6 +13,7 @@ from vidattn.backends.triton import gpu, key_splits
 from vidattn.backends.triton.arguments import query_slots
 from vidattn.backends.triton.memory import fits_tma
 from vidattn.backends.triton.tiles import padded_head_dim
+from vidattn.core.capabilities import Architecture
 from vidattn.core.layouts import Band, Blocks, Tokens
 from vidattn.core.params import AttentionParams, InputGrads, Output, OutputGrads
 
@@ -43,38 +44,38 @@ class Kernel(NamedTuple):
 
     name: str  # as `vidattn.record` reports it
     module: str  # with a function `forward` or `backward`. It is imported only once it is chosen
-    runs_on: Callable[[str], bool]
+    runs_on: Callable[[Architecture], bool]
     needs: Feature
     allows: Feature
 
 
-def _anywhere(architecture: str) -> bool:
+def _anywhere(architecture: Architecture) -> bool:
     return True
 
 
-def _nvidia(architecture: str) -> bool:
-    return not gpu.is_amd(architecture)
+def _int8(architecture: Architecture) -> bool:
+    return architecture.int8
 
 
-def _sm90(architecture: str) -> bool:
-    return architecture == "sm90"
+def _wgmma(architecture: Architecture) -> bool:
+    return architecture.wgmma
 
 
 _SM90_FORWARD = Feature.DETERMINISTIC | Feature.UNEQUAL_HEADS | Feature.HUGE
 _SM90_EIGHT_BIT = _SM90_FORWARD | Feature.UNALIGNED
 
-# The first row that takes a call runs it.
+# The first row that takes a call runs it. The portable kernels take any call that the others leave.
 FORWARD = (
     Kernel("per-token", "tokens.forward", _anywhere, Feature.TOKENS, ALL),
-    Kernel("hopper-8bit", "sm90.eight_bit_dense", _sm90, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_EIGHT_BIT),
-    Kernel("hopper-8bit", "sm90.eight_bit", _sm90, Feature.EIGHT_BIT, _SM90_EIGHT_BIT),
-    Kernel("triton-8bit", "portable.forward", _nvidia, Feature.EIGHT_BIT, ALL),
-    Kernel("hopper", "sm90.forward", _sm90, NONE, _SM90_FORWARD | Feature.SOFTCAP),
+    Kernel("hopper-8bit", "sm90.eight_bit_dense", _wgmma, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_EIGHT_BIT),
+    Kernel("hopper-8bit", "sm90.eight_bit", _wgmma, Feature.EIGHT_BIT, _SM90_EIGHT_BIT),
+    Kernel("triton-8bit", "portable.forward", _int8, Feature.EIGHT_BIT, ALL),
+    Kernel("hopper", "sm90.forward", _wgmma, NONE, _SM90_FORWARD | Feature.SOFTCAP),
     Kernel("triton", "portable.forward", _anywhere, NONE, ALL & ~Feature.EIGHT_BIT),
 )
 BACKWARD = (
     Kernel("per-token", "tokens.backward", _anywhere, Feature.TOKENS, ALL),
-    Kernel("hopper", "sm90.backward", _sm90, NONE, NONE),
+    Kernel("hopper", "sm90.backward", _wgmma, NONE, NONE),
     Kernel("triton", "portable.backward", _anywhere, NONE, ALL),
 )
 
@@ -104,11 +105,13 @@ def features_of(q: Tensor, v: Tensor, params: AttentionParams, streamed: Sequenc
 def choose(table: Sequence[Kernel], features: Feature) -> Kernel:
     """Returns the first kernel that takes a call on the current GPU."""
     architecture = gpu.architecture()
-    for kernel in table:
-        if kernel.runs_on(architecture) and kernel.needs in features and features in kernel.needs | kernel.allows:
-            return kernel
-    # The last row takes all else.
-    raise ValueError(f"precision 8bit needs an NVIDIA GPU, got {architecture}. Leave precision out.")
+    if Feature.EIGHT_BIT in features:
+        architecture.check_eight_bits()
+    return next(
+        kernel
+        for kernel in table
+        if kernel.runs_on(architecture) and kernel.needs in features and features in kernel.needs | kernel.allows
+    )
 
 
 def _module(kernel: Kernel) -> Any:

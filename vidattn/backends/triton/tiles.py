@@ -1,8 +1,9 @@
-"""The tile sizes of the portable kernels, for each architecture."""
+"""The tile sizes of the portable kernels, in sets. `core/capabilities.py` says which set a GPU takes."""
 
 from typing import Literal, NamedTuple
 
 from vidattn.backends.triton import gpu
+from vidattn.core.capabilities import KB, TileSet
 
 Pass = Literal["forward", "query_grads", "key_grads", "token_forward", "token_grads"]
 
@@ -22,30 +23,30 @@ class Tiles(NamedTuple):
 
 
 _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
-# By the bytes in a row of the padded head: up to 128, 256, 512 and 1024. Only sm90's are tuned by measurement.
-_TILES: dict[str, dict[Pass, list[Tiles]]] = {
-    "sm90": {
+# By the bytes in a row of the padded head: up to 128, 256, 512 and 1024. Only Hopper's are tuned by measurement.
+_TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
+    "hopper": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
         "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2), Tiles(16, 16, 4, 1)],
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3), Tiles(64, 64, 4, 2), Tiles(16, 32, 4, 1)],
         "token_grads": [Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), *_WIDE],
     },
-    "sm80": {  # at least 163 KB of shared memory for a block
+    "163KB": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1)],
         "query_grads": [Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3), *_WIDE],
         "key_grads": [Tiles(32, 128, 4, 3), Tiles(32, 128, 8, 3), *_WIDE],
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3), *_WIDE],
         "token_grads": [Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), *_WIDE],
     },
-    "sm86": {  # 99 KB
+    "99KB": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), *_WIDE],
         "key_grads": [Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2), *_WIDE],
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 64, 4, 3), *_WIDE],
         "token_grads": [Tiles(32, 64, 4, 3), Tiles(32, 64, 4, 1), *_WIDE],
     },
-    "gfx942": {  # 64 KB
+    "64KB": {
         "forward": [Tiles(128, 64, 4, 1), Tiles(128, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(16, 16, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1), *_WIDE],
         "key_grads": [Tiles(64, 64, 4, 1), Tiles(32, 64, 4, 1), *_WIDE],
@@ -59,30 +60,22 @@ def padded_head_dim(head_size: int) -> int:
     return max(16, 1 << (head_size - 1).bit_length())
 
 
-def tile_table() -> str:
-    """Returns the architecture whose tiles the current GPU takes: one with as much shared memory."""
-    architecture = gpu.architecture()
-    if architecture in _TILES:
-        return architecture
-    return "gfx942" if gpu.is_amd(architecture) else "sm80" if architecture in ("sm100", "sm103") else "sm86"
-
-
 def tiles_for(kind: Pass, head_size: int, item_size: int, sparse: bool = False) -> Tiles:
     """Returns the tiles of a pass on the current GPU."""
-    table, row_bytes = tile_table(), padded_head_dim(head_size) * item_size
-    if table == "sm90" and sparse and kind != "forward" and item_size == 2 and row_bytes <= 256:
+    tile_set, row_bytes = gpu.architecture().tiles, padded_head_dim(head_size) * item_size
+    if tile_set == "hopper" and sparse and kind != "forward" and item_size == 2 and row_bytes <= 256:
         # Reading the list takes up one stage, which leaves room for two programs on an SM.
         return Tiles(64, 64, 4, 3)
     if item_size == 4:
         # A product in fp32 takes three in tf32, on split copies of its operands.
         row_bytes = min(max(512, 2 * row_bytes), 1024)
-    return _TILES[table][kind][max(0, row_bytes.bit_length() - 8)]
+    return _TILES[tile_set][kind][max(0, row_bytes.bit_length() - 8)]
 
 
 def forward_tiles(head_size: int, key_bytes: int, value_bytes: int, query_block: int | None) -> Tiles:
     """Returns the forward's tiles, for elements of k and v of so many bytes.
 
-    `query_block` is given for contiguous blocks on a GPU that `uses_mma_sync`. Those tiles were timed through their PTX
+    `query_block` is given for contiguous blocks on a GPU with `mma_sync`. Those tiles were timed through their PTX
     on Hopper, and leave room for two programs on an SM.
     """
     if query_block is None or head_size > 128 or key_bytes > 2:
@@ -95,4 +88,5 @@ def forward_tiles(head_size: int, key_bytes: int, value_bytes: int, query_block:
         return Tiles(64, 64, 4, 3)
     if query_block <= 64:
         return Tiles(64, 64, 4, 2)
-    return Tiles(128, 32, 4, 3 if key_bytes == 1 or tile_table() == "sm80" else 2, 255)  # 64 keys spill registers.
+    stages = 3 if key_bytes == 1 or gpu.architecture().shared_bytes >= 163 * KB else 2
+    return Tiles(128, 32, 4, stages, 255)  # 64 keys spill registers.

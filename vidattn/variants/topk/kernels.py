@@ -17,7 +17,8 @@ from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
-from vidattn.backends.triton.tiles import padded_head_dim, tile_table
+from vidattn.backends.triton.tiles import padded_head_dim
+from vidattn.core.capabilities import KB
 from vidattn.core.order import cdiv
 from vidattn.core.selection import SCORE_LIMIT
 from vidattn.variants.topk.candidates import NO_KEY, Candidates
@@ -167,7 +168,7 @@ def best_blocks(plan: Plan, q: Tensor, candidates: Candidates, chosen: Tensor, s
     lse = plan.empty((batch, heads, length if heads > key_heads else 1), torch.float32)
     sizes = length, key_heads, blocks, chosen.shape[3], (1 << blocks.bit_length()) - 1
     choice = _Choice(*candidates[1:], lse, chosen, chosen.stride(1), chosen.stride(2), *sizes)
-    roomy = tile_table() in ("sm80", "sm90") and q.element_size() == 2
+    roomy = gpu.architecture().shared_bytes >= 163 * KB and q.element_size() == 2
     height = 128 if roomy else 64
     cfg = kernel_config(
         BLOCK_M=height,

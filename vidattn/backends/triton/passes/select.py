@@ -184,7 +184,7 @@ def _launch(
     cfg = kernel_config(BY_MASS=quota.share is not None, **constants)
     scratch = plan.empty((programs, scores), torch.float32)
     # The bisection waits on its loads, so two programs should share an SM.
-    options = {"num_warps": 8, "num_stages": 1} | ({} if gpu.is_amd(gpu.architecture()) else {"maxnreg": 128})
+    options = {"num_warps": 8, "num_stages": 1} | gpu.register_limit(128)
     launch(plan, _select_kernel, programs, source, scratch, mask, rule, listing, tiles, cfg, **options)
 
 

@@ -119,7 +119,7 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
         keys, values, scales = quantize(plan, k, v, params)
     contiguous = (
         isinstance(layout, Blocks)
-        and gpu.uses_mma_sync(gpu.architecture())
+        and gpu.architecture().mma_sync
         and keys.shape[1] == layout.key_length
         and all(map(_is_contiguous, (keys, values)))
     )

@@ -171,8 +171,7 @@ def _split_level(plan: Plan, sides: list[_Side], level: int, age: int) -> None:
         launch(plan, _rank_kernel, subtrees, *sides, query_subtrees, level, age)
         cfg, warps = kernel_config(RANKED=True, BLOCK_N=4096), 16
     else:
-        stages = 1 if gpu.is_amd(gpu.architecture()) else 5
-        cfg, warps = kernel_config(RANKED=False, BLOCK_M=256, BLOCK_N=1024, STAGES=stages), 4
+        cfg, warps = kernel_config(RANKED=False, BLOCK_M=256, BLOCK_N=1024, STAGES=gpu.stages(5)), 4
     launch(plan, _split_kernel, nodes, *sides, query_nodes, level, age, cfg, num_warps=warps)
 
 
@@ -183,5 +182,5 @@ def split(plan: Plan, queries: Trees, keys: Trees) -> None:
         sides = [side._replace(members=side.spare, spare=side.members) for side in sides]
     subtrees, query_subtrees = _subtrees(sides)
     # One warp needs no reductions across warps, and with 168 registers an SM holds 12 subtrees.
-    registers = {} if gpu.is_amd(gpu.architecture()) else {"maxnreg": 168}
+    registers = gpu.register_limit(168)
     launch(plan, _subtree_kernel, subtrees, *sides, query_subtrees, num_warps=1, num_stages=1, **registers)
