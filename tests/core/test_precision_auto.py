@@ -71,6 +71,18 @@ def test_both_passes_of_any_checkpoint_keep_the_inputs_dtype(config, compiled, g
             torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("keys", [{}, {"reuse": 2}], ids=["plain", "stateful"])
+def test_a_traced_op_turns_automatic_eight_bits_off_in_a_checkpoint(keys, gains):
+    (auto, eight, plain), inputs = layers({"type": "cluster", **keys}), tensors()
+    torch.compiler.reset()
+    compiled = torch.compile(auto, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        for _ in range(2):  # With `reuse`, the next call then orders the tokens anew.
+            assert torch.equal(compiled(*inputs), eight(*inputs))
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):  # as a checkpoint sets them
+            assert torch.equal(compiled(*inputs), plain(*inputs))
+
+
 @pytest.mark.parametrize("config", [{"chunk": [2, 2, 4]}, {"normalizer": "softpick"}])
 @pytest.mark.filterwarnings("ignore:softpick gives")
 def test_auto_leaves_what_eight_bits_cannot_run(config, gains):

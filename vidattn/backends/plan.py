@@ -258,7 +258,7 @@ def _allocate_lasting(placeholders: list[Tensor], device: torch.device) -> list[
     def allocate() -> None:
         try:
             if stream is not None:
-                torch.cuda.set_stream(stream)  # For good: going back would open a context on the thread's first GPU.
+                torch.cuda.set_stream(stream)  # Not restored, as that would create a CUDA context on the first GPU.
             result.set_result([torch.empty(x.shape, dtype=x.dtype, device=device) for x in placeholders])
         except Exception as error:
             result.set_exception(error)

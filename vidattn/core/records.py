@@ -24,6 +24,14 @@ def map_leaves(function: Callable[[Any], Any], record: Any) -> Any:
     return getattr(record, "_make", tuple)([map_leaves(function, item) for item in record])
 
 
+def find_record(kind: type, record: Any) -> Any:
+    """Returns the first record of this type, depth first, or None."""
+    if isinstance(record, kind):
+        return record
+    found = (find_record(kind, item) for item in record if isinstance(item, tuple))
+    return next((item for item in found if item is not None), None)
+
+
 @functools.cache
 def _fields(kind: Any) -> dict[Any, Any]:
     if typing.get_origin(kind) is tuple:

@@ -25,7 +25,7 @@ class Blocking(NamedTuple):
     group: int  # the keys that are pooled together. It divides their block
     fill: bool = False  # A skipped group joins the softmax as its centroid.
     eight_bit: bool = False
-    tentative: bool = False  # Within a checkpoint, the op keeps the inputs' dtype after all.
+    auto_precision: bool = False  # `precision: auto` chose the 8 bits, so the op turns them off under checkpointing.
 
     def in_precision(self, precision: Precision, inputs: Inputs) -> "Blocking":
         """Returns the blocking with a variant's `precision` decided for a call."""

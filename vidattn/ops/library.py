@@ -12,6 +12,7 @@ from vidattn.core.derivatives import refuse_second_derivative
 from vidattn.core.params import InputGrads
 from vidattn.core.records import from_leaves, leaf_types, leaves, map_leaves
 from vidattn.core.torch_internals import may_be_checkpointed
+from vidattn.ops.blocks import Blocking
 from vidattn.ops.cache import run_planned
 from vidattn.ops.dispatch import define_op
 from vidattn.ops.schema import Schema
@@ -95,25 +96,26 @@ def attention_op(
         fake=lambda *flat: tuple(empty_grads(*flat)),
         gradients=lambda *_: refuse_second_derivative(),
     )
-    run: Callable[..., tuple[Tensor, ...]] = functools.partial(run_planned, plan_forward)
-    if "blocking_tentative" in schema.arguments:
-        run = _with_last_word_on_precision(run, schema, empty)
+    run = _without_auto_eight_bits_in_checkpoints(functools.partial(run_planned, plan_forward), schema, empty)
     op = define_op(name, schema.arguments, len(results), run, _fake(schema, empty), gradients, save)
     return lambda call: op(*schema.flatten(call))
 
 
-def _with_last_word_on_precision(
+def _without_auto_eight_bits_in_checkpoints(
     run: Callable[..., tuple[Tensor, ...]], schema: Schema, empty: Callable[[Call], Result]
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Makes an op leave tentative 8 bits within a checkpoint, where a graph compiled for inference may be run too."""
-    eight_bit, tentative = map(list(schema.arguments).index, ("blocking_eight_bit", "blocking_tentative"))
+    """Turns automatic 8 bits off under checkpointing, which may also run a graph that was compiled for inference."""
+    if (positions := schema.positions_of(Blocking)) is None:
+        return run
+    eight_bit, auto_precision = positions.eight_bit, positions.auto_precision
 
     def checked(*flat: Any) -> tuple[Tensor, ...]:
-        if not (flat[tentative] and may_be_checkpointed()):
+        if not (flat[auto_precision] and may_be_checkpointed()):
             return run(*flat)
         results = run(*flat[:eight_bit], False, *flat[eight_bit + 1 :])
-        promised = leaves(empty(schema.unflatten(flat)))  # These lack what only a backward pass would read.
-        return tuple(x if x.shape == other.shape else other for x, other in zip(results, promised, strict=True))
+        # The graph expects the shapes of 8 bits, in which the tensors that only a backward pass reads are empty.
+        expected = leaves(empty(schema.unflatten(flat)))
+        return tuple(x if x.shape == other.shape else other for x, other in zip(results, expected, strict=True))
 
     return checked
 
@@ -135,7 +137,8 @@ def stateful_op(
         raise RuntimeError(f"vidattn::{name} is for inference and has no gradient")
 
     results = len(leaf_types(result_type))
-    op = define_op(name, schema.arguments, results, run_flat, _fake(schema, empty), refuse, stateful=True)
+    checked = _without_auto_eight_bits_in_checkpoints(run_flat, schema, empty)
+    op = define_op(name, schema.arguments, results, checked, _fake(schema, empty), refuse, stateful=True)
     return lambda call: op(*schema.flatten(call))
 
 

@@ -1,11 +1,13 @@
 """How a call's record crosses PyTorch's dispatcher, which takes only flat arguments."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from vidattn.core.records import from_leaves, leaf_types, leaves
+from vidattn.core.records import find_record, from_leaves, leaf_types, leaves
+
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", float | None: "float?", bool: "bool"}
 
@@ -32,3 +34,10 @@ class Schema:
         *others, sizes = arguments[: len(self.arguments)]
         flat = dict(zip(self._others + self._sizes, [*others, *sizes], strict=True))
         return from_leaves(self.record_type, (flat[position] for position in range(len(flat))))
+
+    def positions_of(self, kind: type[Record]) -> Record | None:
+        """Returns the call's record of this type, if it has one, with each leaf's position among the op's arguments.
+
+        An integer has no position of its own, and gets None.
+        """
+        return find_record(kind, self.unflatten([*range(len(self._others)), [None] * len(self._sizes)]))

@@ -104,8 +104,6 @@ def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[Place, 
 
 def _run(sharing: SharingCall) -> Output:
     call, variant, (q, k, _, _) = sharing.call, handles.find(sharing.variant), sharing.call.inputs
-    if call.blocking.tentative and may_be_checkpointed():
-        call = call._replace(blocking=call.blocking._replace(eight_bit=False))
     place, number = _place(sharing.numbers.context() or CURRENT.context, variant, q)
     stream = torch.cuda.current_stream(q.device).stream_id if q.is_cuda else 0
     videos = (runs.grid[:3] for runs in call.blocking[:2])
