@@ -15,7 +15,7 @@ from vidattn import Grid
 from vidattn.compat import FSA_topk_sparse_attention
 from vidattn.core.settings import override
 from vidattn.variants.topk.candidates import Candidates
-from vidattn.variants.topk.op import passes_of
+from vidattn.variants.topk.passes import passes_of
 
 
 def random_blocks(key_heads, total, top, low=-1, high=4):

@@ -14,7 +14,7 @@ from tests.helpers.oracle import ANYWHERE, assert_matches, inputs
 from vidattn import Grid
 from vidattn.variants import Cluster
 from vidattn.variants.cluster.centroids import ALWAYS, SCORE_CHUNK
-from vidattn.variants.cluster.order import passes_of
+from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.probes import LADDER, SCORE_SAMPLE, Levels, Probes, Target
 from vidattn.variants.cluster.tree import Leaves
 

@@ -20,7 +20,8 @@ from vidattn.ops import band
 from vidattn.ops.attention import Inputs, empty_output
 from vidattn.variants.cluster import eager, op
 from vidattn.variants.cluster.centroids import SCORE_CHUNK, Centroids
-from vidattn.variants.cluster.order import passes_of, sample
+from vidattn.variants.cluster.order import sample
+from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.tree import Leaves
 
 

@@ -12,7 +12,8 @@ from vidattn import Grid
 from vidattn.core.order import SerpentineOrder
 from vidattn.ops.attention import Inputs
 from vidattn.variants.cluster import eager_order, tree
-from vidattn.variants.cluster.order import content_orders, empty_orders, passes_of, split_orders
+from vidattn.variants.cluster.order import content_orders, empty_orders, split_orders
+from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.tree import Side, Trees
 
 

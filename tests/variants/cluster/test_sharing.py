@@ -18,7 +18,7 @@ from tests.helpers.oracle import ANYWHERE, inputs
 from tests.helpers.sharing import CLUSTER, watched
 from vidattn import AttentionSchedule, Grid
 from vidattn.variants.cluster import sharing
-from vidattn.variants.cluster.order import passes_of
+from vidattn.variants.cluster.passes import passes_of
 
 GRID = Grid(3, 9, 10)
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.ops.blocks import Blocking
-from vidattn.variants.cluster.order import passes_of, sample
+from vidattn.variants.cluster.order import sample
+from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.probes import LADDER, SCORE_SAMPLE, Levels, Probes, Target, Trial, probe_shape
 from vidattn.variants.cluster.tree import Leaves
 

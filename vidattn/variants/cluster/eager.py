@@ -29,62 +29,44 @@ _SCORES = 2**23  # of leaves and groups, at one time
 
 
 def average_queries(plan: Plan, q: Tensor, mask: Tensor | None, drawn: Tensor, into: MeanQuery) -> None:
-    """Averages the `drawn` queries, less those that are masked, not finite or far larger than the rest."""
     plan.call(_mean_query, q, mask, drawn, into)
 
 
 def make_centroids(
     plan: Plan, keys: Keys, mask: Tensor | None, query: MeanQuery, scale: float, into: Centroids
 ) -> None:
-    """Fills the centroids, the keys' occupancy, and any rows of theirs."""
     plan.call(_centroids, keys, mask, query, scale, into)
 
 
 def key_grads(
     plan: Plan, grads: Keys, rows: tuple[Tensor, Tensor], bias_grad: Tensor, mean: Tensor, scale: float
 ) -> Tensor:
-    """Fills `grads.k` and `grads.v` from the gradients of the `rows` of k and v, which end in the centroids.
-
-    Returns that of the mean query, fp32 [B, Hk, D].
-    """
     return plan.compute(mean.shape, torch.float32, _key_grads, grads, rows, bias_grad, mean, scale)
 
 
 def masses(plan: Plan, queries: Leaves, keys: Centroids, parts: int, rows: slice, columns: int, scale: float) -> Tensor:
-    """Returns [B, H, rows, columns]: the log of the attention that a block's `parts` leaves give to a key block."""
     shape = *queries.sizes.shape[:2], rows.stop - rows.start, columns
     return plan.compute(shape, torch.float32, _masses, queries, keys, parts, rows, columns, scale)
 
 
 def scores(plan: Plan, queries: Leaves, keys: Centroids, video: tuple[int, int], scale: float, into: Tensor) -> None:
-    """Fills `into`, int16 [B, H, query blocks, key blocks], with the error to expect of skipping each pair.
-
-    Pairs outside the `video`'s rows and columns are always kept, and so is the best of each row.
-    """
     plan.call(_scores, queries, keys, video, scale, into)
 
 
 def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> None:
-    """Marks the `count` best pairs of each head, or all that may be kept. Of equal ones, the first are taken.
-
-    A tensor, int64 [B, H], gives each head a count of its own.
-    """
     plan.call(_keep_best, scores, count, keep)
 
 
 def pack_mask(plan: Plan, keep: Tensor, columns: int, bits: Tensor) -> None:
-    """Fills `bits`, as `Choices.keep`, from the first rows and `columns` of the mask."""
     plan.call(_pack_mask, keep[:, :, : bits.shape[2], :columns], bits)
 
 
 def unpack_mask(plan: Plan, keep: Tensor, columns: int, bits: Tensor) -> None:
-    """Undoes `pack_mask`, into each part of the batch. All other pairs are kept."""
     plan.call(Tensor.fill_, keep, True)
     plan.call(_unpack_mask, keep.unflatten(0, (-1, len(bits)))[..., : bits.shape[2], :columns], bits)
 
 
 def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> None:
-    """Applies `correction.corrected` to `out`, in place."""
     plan.call(lambda out, *rest: out.copy_(correction.corrected(out, *rest)), out, exact, rows, grid, query_mask)
 
 

@@ -18,33 +18,18 @@ _LOGITS = 2**23  # of probes and keys, at one time
 
 
 def draw_probes(plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: Probes) -> None:
-    """Draws a stratified sample of the valid queries in `order`, which holds the video's slots.
-
-    Half of the chances are even. The others follow the fourth power of a query's distance from its leaf's mean, as
-    the scores know only that mean.
-    """
     plan.call(_draw_probes, q, mask, order, leaves, into)
 
 
 def make_levels(plan: Plan, scores: Tensor, drawn: Tensor, context: int, into: Levels) -> None:
-    """Finds each level's limit among the `drawn` scores, and counts all that reach it. The `context` is on top."""
     plan.call(_make_levels, scores, drawn, context, into)
 
 
 def measure_errors(plan: Plan, trial: Trial, probes: Probes, limits: Tensor, scale: float, into: Tensor) -> None:
-    """Fills `into`, fp32 [B, H, draws, parts, levels], with each probe's weighted |out - dense|^2 at each level.
-
-    The last level, which has no error, gets |dense|^2. A probe that is not finite gets zeros.
-    """
     plan.call(_measure_errors, trial, probes, limits, scale, into)
 
 
 def interpolate_counts(plan: Plan, squares: Tensor, counts: Tensor, target: Target, into: Tensor) -> None:
-    """Fills `into`, int64 [B, H], with the pairs at which the error meets the bound, past the last level above it.
-
-    The error is taken as linear in the log of the video's pairs. Next to dense attention, its square is taken as
-    linear in the pairs, as it is for noise.
-    """
     plan.call(_interpolate_counts, squares, counts, target, into)
 
 

@@ -13,39 +13,20 @@ from vidattn.variants.cluster.tree import Side, Trees
 
 
 def moments(plan: Plan, queries: Side, keys: Side, covariances: Tensor) -> None:
-    """Fills both sides' means and spreads, and `covariances` [2, B * Hk, D, D]. A group of query heads has one.
-
-    No token can sway them. One that is far longer than is typical weighs little in the mean, and the covariance is
-    that of the centred tokens scaled to length 1.
-    """
     plan.call(_moments, queries, covariances[0])
     plan.call(_moments, keys, covariances[1])
 
 
 def directions(plan: Plan, covariances: Tensor, first: Tensor, maps: Tensor) -> None:
-    """Fills `maps` [3, B * Hk, D, features] by subspace iteration: that of the queries, of the keys, and its partner.
-
-    It starts from `first` as the keys' map. Each turn makes one side's map orthonormal in that side's covariance, and
-    takes its image as the other's. Distance between mapped keys is then the spread of their logits over the queries.
-    The maps are scaled so that they keep the length of their side's tokens, on average. A query mapped by the partner,
-    times a mapped key, is the part of their product that the features explain.
-    """
     plan.call(_directions, covariances, first, maps)
 
 
 def project(plan: Plan, sides: tuple[Side, Side], maps: Tensor, trees: tuple[Trees, Trees]) -> None:
-    """Fills each side's members, and its features, squeezed into the unit ball so that no token lies far out."""
     for number in range(2):
         plan.call(_project, sides[number], maps[number], trees[number].features, trees[number].members)
 
 
 def split(plan: Plan, queries: Trees, keys: Trees) -> None:
-    """Fills each side's order: the video's tokens as the leaves of a tree, the invalid ones last, and then the context.
-
-    A node fits centroids to a sample of its tokens, by halving it along main directions. The node's left child then
-    takes the tokens that most prefer a centroid of the left half to one of the right half. A subtree is its own sample.
-    The members are overwritten.
-    """
     ages = tree.ages_by_level(max(queries.features.shape[1], keys.features.shape[1]))
     plan.call(_split, queries, ages)
     plan.call(_split, keys, ages)
@@ -54,7 +35,6 @@ def split(plan: Plan, queries: Trees, keys: Trees) -> None:
 def order_local_heads(
     plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, trees: tuple[Trees, Trees]
 ) -> None:
-    """Puts the order by position in place of that by content, for the key heads that pass `locality`'s test."""
     passed = plan.compute((maps.shape[1],), torch.bool, _is_local, *sides, maps, tables, scale)
     for own, path in zip(trees, tables[:2], strict=True):
         order, grid = own.order.unflatten(0, (len(passed), -1)), own.runs.grid

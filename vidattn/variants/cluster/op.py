@@ -16,7 +16,8 @@ from vidattn.ops.library import attention_op
 from vidattn.variants.cluster import eager, pooling
 from vidattn.variants.cluster.choices import ALONE, Lead
 from vidattn.variants.cluster.correction import MAX_FUSED_HEAD_SIZE
-from vidattn.variants.cluster.order import content_orders, empty_orders, passes_of, sample, split_orders
+from vidattn.variants.cluster.order import content_orders, empty_orders, sample, split_orders
+from vidattn.variants.cluster.passes import ClusterPasses, passes_of
 from vidattn.variants.cluster.pooling import Weighting
 from vidattn.variants.cluster.selection import Budget, select
 
@@ -94,7 +95,7 @@ def attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended, lead:
             band.forward(plan, _exact_call(plan, call, rows), into.exact, may_split=call.corrects)
         if call.corrects:
             out, grid = into.blocks.output.out, blocking.queries.grid
-            passes = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager
+            passes: ClusterPasses = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager
             passes.correct(plan, out, into.exact.out, rows, grid, call.query_mask)
         else:
             plan.call(Tensor.copy_, into.rows, rows)

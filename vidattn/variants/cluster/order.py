@@ -1,27 +1,15 @@
 """Orders each head's queries and keys by their content."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from vidattn.backends import backend_of
 from vidattn.backends.plan import Plan
 from vidattn.core.grid import Grid
 from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Orders
-from vidattn.variants.cluster import eager, locality, tree
-
-
-def passes_of(plan: Plan) -> ModuleType:
-    """Returns `cluster`'s kernels, or their PyTorch twins."""
-    if plan.target.backend == "eager":
-        return eager
-    backend_of(plan)  # It names a missing Triton.
-    import vidattn.variants.cluster.kernels as kernels
-
-    return kernels
+from vidattn.variants.cluster import locality, tree
+from vidattn.variants.cluster.passes import passes_of
 
 
 def sample(plan: Plan, count: int, tokens: int, start: int = 0) -> Tensor:

@@ -16,7 +16,8 @@ from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking, BlockResult, Orders, Permuted
 from vidattn.variants.cluster.centroids import QUERY_SAMPLE, Centroids, Keys, MeanQuery
 from vidattn.variants.cluster.choices import Lead, by_part, first_part, repeat_first_part
-from vidattn.variants.cluster.order import passes_of, sample
+from vidattn.variants.cluster.order import sample
+from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.tree import LEAF, Leaves
 
 

@@ -17,7 +17,7 @@ from vidattn.ops.blocks import Blocking
 from vidattn.variants.cluster.bound import needed_pairs
 from vidattn.variants.cluster.centroids import SCORE_CHUNK
 from vidattn.variants.cluster.choices import Lead, first_part, repeat_first_part
-from vidattn.variants.cluster.order import passes_of
+from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.pooling import Pooled
 from vidattn.variants.cluster.probes import Target, Trial
 

@@ -28,7 +28,7 @@ from vidattn.ops.library import stateful_op
 from vidattn.variants.cluster import op
 from vidattn.variants.cluster.choices import Choices, Lead, fill_order, first_part
 from vidattn.variants.cluster.op import ClusterCall
-from vidattn.variants.cluster.order import passes_of
+from vidattn.variants.cluster.passes import passes_of
 
 
 class SharingCall(NamedTuple):

@@ -15,7 +15,6 @@ _SCORES = 2**21  # at one time
 
 
 def best_blocks(plan: Plan, q: Tensor, candidates: Candidates, chosen: Tensor, scale: float, causal: bool) -> None:
-    """Fills `chosen` [B, Hk, Sq, top], best first, with -1 where the open blocks run out."""
     plan.call(_best_blocks, q, candidates, chosen, scale, causal)
 
 

@@ -160,7 +160,7 @@ def _split_means(means: Tensor, coarse: Tensor, fine: Tensor) -> None:
 
 
 def best_blocks(plan: Plan, q: Tensor, candidates: Candidates, chosen: Tensor, scale: float, causal: bool) -> None:
-    """Fills `chosen`, a slice of the tokens and slots of a contiguous tensor, as `eager.best_blocks` does."""
+    """`chosen` must be a slice of the tokens and slots of a contiguous tensor."""
     batch, length, heads, size = q.shape
     _, key_heads, blocks, _ = candidates.means.shape
     coarse, fine = (plan.empty(candidates.means.shape, q.dtype) for _ in range(2))

@@ -1,7 +1,6 @@
 """The op of `topk`: the video's queries attend to their own blocks, and the context's to all keys."""
 
 from collections.abc import Iterator
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -19,8 +18,8 @@ from vidattn.ops import band
 from vidattn.ops.attention import Inputs, attend, empty_output, side_pass
 from vidattn.ops.blocks import empty_means
 from vidattn.ops.library import attention_op
-from vidattn.variants.topk import eager
 from vidattn.variants.topk.candidates import candidates_of
+from vidattn.variants.topk.passes import passes_of
 
 
 class TopKCall(NamedTuple):
@@ -38,16 +37,6 @@ class _Result(NamedTuple):
     chosen: Tensor  # int32 [B, Hk, Sq, top + context blocks]: a video query's best blocks, then those of the context
     lse_before: Tensor  # of the context queries before the video
     lse_after: Tensor
-
-
-def passes_of(plan: Plan) -> ModuleType:
-    """Returns the module with `topk`'s selection kernel, or with its PyTorch twin."""
-    if plan.target.backend == "eager":
-        return eager
-    backend_of(plan)  # It names a missing Triton.
-    import vidattn.variants.topk.kernels as kernels
-
-    return kernels
 
 
 def _empty(call: TopKCall) -> _Result:

@@ -1,4 +1,4 @@
-"""The kernels of `cluster`. Their twins in `..eager` say what each does."""
+"""The kernels of `cluster`. `ClusterPasses` in `..passes` says what each does."""
 
 from vidattn.variants.cluster.kernels.bits import pack_mask, unpack_mask
 from vidattn.variants.cluster.kernels.budget import keep_best
