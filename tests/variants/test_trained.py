@@ -153,6 +153,18 @@ def test_any_grid(name, sizes, context, earlier, masked, scale, dtype):
     assert_matches(*case(name, SMALL[name], ANYWHERE, grids, lengths, masked, scale, **shapes))
 
 
+@pytest.mark.parametrize("name", ["vsa", "nabla"])
+def test_a_negative_scale_keeps_the_blocks_with_the_highest_logits(name):
+    grid = Grid(4, 6, 7, start=3)
+    assert_matches(*case(name, SMALL[name], ANYWHERE, (grid, grid), (grid.tokens + 7,), scale=-0.6))
+
+
+@pytest.mark.parametrize("scale", [-0.6, 0, torch.tensor(-1.0)], ids=str)
+def test_sla_refuses_a_scale_that_is_not_positive(scale):
+    with pytest.raises(ValueError, match="sla needs a scale above 0"):
+        build("sla").to(ANYWHERE)(*inputs(ANYWHERE, 150, size=16), scale=scale)
+
+
 @each_name
 def test_no_grid_is_one_row(name):
     tensors = inputs(ANYWHERE, 150, size=16)

@@ -43,6 +43,8 @@ class SparseLinear(Attention):
             raise ValueError(
                 f"sla was built with head_dim {self.head_dim}, got a head size of {inputs.v.shape[3]} in v"
             )
+        if scale is not None and scale <= 0:
+            raise ValueError(f"sla needs a scale above 0, as it ranks blocks by their unscaled scores, got {scale}")
         rows, chunks = (_as_row(grids[0]), _as_row(grids[1])), ((1, 1, self.block), (1, 1, self.key_block))
         sparse = block_sparse_attention(inputs, rows, chunks, self.selection, scale, precision=self.precision)
         with without_autocast(sparse):
