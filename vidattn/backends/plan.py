@@ -38,7 +38,7 @@ class Target(NamedTuple):
         return self.settings.backend or ("triton" if self.device.type == "cuda" else "eager")
 
 
-class _Step(NamedTuple):
+class _PlanStep(NamedTuple):
     run: Callable[[Buffers], object]
     uses: list[int]
     makes: int | None  # a buffer that the step allocates itself
@@ -63,7 +63,7 @@ class Plan:
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self._inputs = 0
         self._constants: set[int] = set()
-        self._steps: list[_Step] = []
+        self._steps: list[_PlanStep] = []
         self._once = False
 
     def input(self, x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ class Plan:
         """Adds a step that reads or writes the placeholders in the record `uses`, and no others."""
         numbers = sorted({self._number(x) for x in leaves(uses) if isinstance(x, Tensor)})
         assert not self._once or self._constants.issuperset(numbers), "a step within `once` uses a call's own tensor"
-        self._steps.append(_Step(run, numbers, makes, self._once))
+        self._steps.append(_PlanStep(run, numbers, makes, self._once))
 
     @contextlib.contextmanager
     def once(self, *sources: Tensor) -> Iterator[None]:
@@ -173,9 +173,9 @@ class Plan:
             for number in frees:
                 buffers[number] = None
 
-    def _schedule(self, steps: list[_Step], given: list[int], wanted: list[int]) -> list[_Stage]:
+    def _schedule(self, steps: list[_PlanStep], given: list[int], wanted: list[int]) -> list[_Stage]:
         # A last step that does nothing allocates the outputs that no other step uses, such as empty ones.
-        steps = [*steps, _Step(lambda buffers: None, wanted, None, False)]
+        steps = [*steps, _PlanStep(lambda buffers: None, wanted, None, False)]
         last_use = {number: position for position, step in enumerate(steps) for number in step.uses}
         alive, stages = set(given), []
         for position, step in enumerate(steps):

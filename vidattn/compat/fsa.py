@@ -16,27 +16,27 @@ from vidattn.ops.attention import Inputs, attend, empty_output, nothing_to_atten
 from vidattn.ops.library import attention_op
 
 
-class _Call(NamedTuple):
+class _FsaCall(NamedTuple):
     inputs: Inputs
     layout: Tokens
     softmax: Softmax
 
 
-def _params(plan: Plan, call: _Call) -> AttentionParams:
+def _params(plan: Plan, call: _FsaCall) -> AttentionParams:
     chosen, key_order = plan.contiguous(call.layout.chosen), plan.contiguous(call.layout.key_order)
     return AttentionParams(call.layout._replace(chosen=chosen, key_order=key_order), call.softmax)
 
 
-def _forward(plan: Plan, call: _Call, into: Output) -> None:
+def _forward(plan: Plan, call: _FsaCall, into: Output) -> None:
     attend(plan, *call.inputs[:3], _params(plan, call), into)
 
 
-def _backward(plan: Plan, call: _Call, output: Output, grads: tuple[Tensor, ...], into: InputGrads) -> None:
+def _backward(plan: Plan, call: _FsaCall, output: Output, grads: tuple[Tensor, ...], into: InputGrads) -> None:
     backend_of(plan).backward(plan, *call.inputs[:3], _params(plan, call), output, OutputGrads(*grads), into)
 
 
 _op = attention_op(
-    "fsa", _Call, Output, lambda call: empty_output(call.inputs.q, call.inputs.v), _forward, _backward, ["out"]
+    "fsa", _FsaCall, Output, lambda call: empty_output(call.inputs.q, call.inputs.v), _forward, _backward, ["out"]
 )
 
 
@@ -79,4 +79,4 @@ def FSA_topk_sparse_attention(
     chosen = torch.where(is_open, topk_idx + first_blocks[:, None], -1).int()
     q, scale = with_positive_scale(q, softmax_scale)
     layout = Tokens(chosen[None], order[None], block_size, causal=True, bounds=bounds)
-    return _op(_Call(Inputs(q, k, v), layout, Softmax(scale)))[0][0]
+    return _op(_FsaCall(Inputs(q, k, v), layout, Softmax(scale)))[0][0]

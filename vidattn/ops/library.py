@@ -18,21 +18,21 @@ from vidattn.ops.dispatch import define_op
 from vidattn.ops.schema import Schema
 
 # A call is a record whose first field is Inputs. A result is a record of tensors.
-Call = TypeVar("Call", bound=tuple[Any, ...])
-Result = TypeVar("Result", bound=tuple[Any, ...])
-Op = Callable[[Call], tuple[Tensor, ...]]  # Returns the leaves of the result.
+CallT = TypeVar("CallT", bound=tuple[Any, ...])
+ResultT = TypeVar("ResultT", bound=tuple[Any, ...])
+Op = Callable[[CallT], tuple[Tensor, ...]]  # Returns the leaves of the result.
 
 
 def attention_op(
     name: str,
-    call_type: type[Call],
-    result_type: type[Result],
-    empty: Callable[[Call], Result],
-    forward: Callable[[Plan, Call, Result], None],
-    backward: Callable[[Plan, Call, Result, Any, InputGrads], None],
+    call_type: type[CallT],
+    result_type: type[ResultT],
+    empty: Callable[[CallT], ResultT],
+    forward: Callable[[Plan, CallT, ResultT], None],
+    backward: Callable[[Plan, CallT, ResultT, Any, InputGrads], None],
     differentiable: Sequence[str],
-    reads_kv: Callable[[Call], bool] = lambda call: True,
-) -> Op[Call]:
+    reads_kv: Callable[[CallT], bool] = lambda call: True,
+) -> Op[CallT]:
     """Defines the ops `vidattn::name` and `vidattn::name_backward`, and returns a function that calls the first.
 
     Args:
@@ -102,7 +102,7 @@ def attention_op(
 
 
 def _without_auto_eight_bits_in_checkpoints(
-    run: Callable[..., tuple[Tensor, ...]], schema: Schema, empty: Callable[[Call], Result]
+    run: Callable[..., tuple[Tensor, ...]], schema: Schema, empty: Callable[[CallT], ResultT]
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Turns automatic 8 bits off under checkpointing, which may also run a graph that was compiled for inference."""
     if (positions := schema.positions_of(Blocking)) is None:
@@ -122,11 +122,11 @@ def _without_auto_eight_bits_in_checkpoints(
 
 def stateful_op(
     name: str,
-    call_type: type[Call],
-    result_type: type[Result],
-    empty: Callable[[Call], Result],
-    run: Callable[[Call], tuple[Tensor, ...]],
-) -> Op[Call]:
+    call_type: type[CallT],
+    result_type: type[ResultT],
+    empty: Callable[[CallT], ResultT],
+    run: Callable[[CallT], tuple[Tensor, ...]],
+) -> Op[CallT]:
     """Defines an op for inference that keeps state between calls."""
     schema = Schema(call_type)
 
@@ -143,7 +143,7 @@ def stateful_op(
 
 
 def _planned_result(
-    plan: Plan, call: Call, empty: Callable[[Call], Result], forward: Callable[[Plan, Call, Result], None]
+    plan: Plan, call: CallT, empty: Callable[[CallT], ResultT], forward: Callable[[Plan, CallT, ResultT], None]
 ) -> list[Tensor]:
     """Plans a forward pass into new buffers, and returns the leaves of its result."""
     result = map_leaves(plan.empty_like, empty(call))
@@ -151,5 +151,5 @@ def _planned_result(
     return leaves(result)
 
 
-def _fake(schema: Schema, empty: Callable[[Call], Result]) -> Callable[..., tuple[Tensor, ...]]:
+def _fake(schema: Schema, empty: Callable[[CallT], ResultT]) -> Callable[..., tuple[Tensor, ...]]:
     return lambda *flat: tuple(leaves(empty(schema.unflatten(flat))))

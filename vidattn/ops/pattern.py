@@ -18,7 +18,7 @@ from vidattn.ops.library import attention_op
 from vidattn.ops.orders import TokenOrder, slot_tokens
 
 
-class _Call(NamedTuple):
+class _PatternCall(NamedTuple):
     inputs: Inputs
     blocking: Blocking  # of the orders' slots
     keep: Tensor  # bool [B or 1, H or 1, query blocks, key blocks]
@@ -26,22 +26,22 @@ class _Call(NamedTuple):
     keys: TokenOrder
 
 
-def _orders(plan: Plan, call: _Call) -> Orders:
+def _orders(plan: Plan, call: _PatternCall) -> Orders:
     tokens = {order: slot_tokens(plan, order) for order in dict.fromkeys((call.queries, call.keys))}
     return Orders(tokens[call.queries], tokens[call.keys], call.queries.is_identity)
 
 
-def _layout(call: _Call, orders: Orders, result: BlockResult) -> Blocks:
+def _layout(call: _PatternCall, orders: Orders, result: BlockResult) -> Blocks:
     return blocks.layout_of(call.blocking, orders, result.occupancy, call.keep, call.keep.shape[2] * call.keep.shape[3])
 
 
-def _forward(plan: Plan, call: _Call, into: BlockResult) -> None:
+def _forward(plan: Plan, call: _PatternCall, into: BlockResult) -> None:
     orders = _orders(plan, call)
     permuted = blocks.permute(plan, call.inputs, call.blocking, orders, into)
     blocks.forward(plan, call.inputs.q, permuted, call.blocking, _layout(call, orders, into), into)
 
 
-def _backward(plan: Plan, call: _Call, result: BlockResult, grads: tuple[Tensor, ...], into: InputGrads) -> None:
+def _backward(plan: Plan, call: _PatternCall, result: BlockResult, grads: tuple[Tensor, ...], into: InputGrads) -> None:
     orders = _orders(plan, call)
     layout = _layout(call, orders, result)
     blocks.backward(plan, call.inputs.q, call.blocking, orders.keys, layout, result, OutputGrads(*grads), into)
@@ -49,7 +49,7 @@ def _backward(plan: Plan, call: _Call, result: BlockResult, grads: tuple[Tensor,
 
 _op = attention_op(
     "pattern",
-    _Call,
+    _PatternCall,
     BlockResult,
     lambda call: blocks.empty_result(call.inputs, call.blocking),
     _forward,
@@ -65,7 +65,7 @@ def ordered_attention(
     """Attends over the kept pairs of blocks, on checked inputs that are not empty."""
     slots = SerpentineOrder.runs(queries.slots, queries.block), SerpentineOrder.runs(keys.slots, keys.block)
     blocking = Blocking(*slots, softmax, keys.block).in_precision(precision, inputs)
-    return Output(*_op(_Call(inputs, blocking, keep, queries, keys))[:2])
+    return Output(*_op(_PatternCall(inputs, blocking, keep, queries, keys))[:2])
 
 
 def pattern_attention(inputs: Inputs, pattern: BlockPattern, softmax: Softmax) -> Output:

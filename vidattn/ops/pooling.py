@@ -15,13 +15,13 @@ from vidattn.ops.orders import TokenOrder, block_sizes, slot_tokens, token_block
 from vidattn.ops.schema import Schema
 
 
-class _Call(NamedTuple):
+class _MeansCall(NamedTuple):
     x: Tensor
     mask: Tensor | None  # bool [B, S]
     order: TokenOrder
 
 
-_SCHEMA = Schema(_Call)
+_SCHEMA = Schema(_MeansCall)
 _NO_GRADIENTS = (None,) * (len(_SCHEMA.arguments) - 1)
 
 
@@ -30,13 +30,13 @@ def block_means(x: Tensor, mask: Tensor | None, order: TokenOrder) -> tuple[Tens
 
     Returns the means, fp32 [B, H, blocks, D], and the numbers of those tokens, int32 [B, 1, blocks].
     """
-    means, sizes = _means_op(*_SCHEMA.flatten(_Call(x, mask, order)))
+    means, sizes = _means_op(*_SCHEMA.flatten(_MeansCall(x, mask, order)))
     return means, sizes
 
 
 def spread(x: Tensor, order: TokenOrder) -> Tensor:
     """Gives each token its block's row of x [B, H, blocks, D], and returns [B, S, H, D]."""
-    return _spread_op(*_SCHEMA.flatten(_Call(x, None, order)))[0]
+    return _spread_op(*_SCHEMA.flatten(_MeansCall(x, None, order)))[0]
 
 
 def _empty_means(*flat: Any) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vidattn.core.records import find_record, from_leaves, leaf_types, leaves
 
-Record = TypeVar("Record", bound=tuple[Any, ...])
+RecordT = TypeVar("RecordT", bound=tuple[Any, ...])
 
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", float | None: "float?", bool: "bool"}
 
@@ -35,7 +35,7 @@ class Schema:
         flat = dict(zip(self._others + self._sizes, [*others, *sizes], strict=True))
         return from_leaves(self.record_type, (flat[position] for position in range(len(flat))))
 
-    def positions_of(self, kind: type[Record]) -> Record | None:
+    def positions_of(self, kind: type[RecordT]) -> RecordT | None:
         """Returns the call's record of this type, if it has one, with each leaf's position among the op's arguments.
 
         An integer has no position of its own, and gets None.

@@ -71,7 +71,7 @@ class BlockSparse(Attention):
         return f"{self.selection}, chunks={self.chunks}, {options}"
 
 
-class _Call(NamedTuple):
+class _BsaCall(NamedTuple):
     inputs: Inputs
     blocking: Blocking
     selection: Selection
@@ -83,28 +83,30 @@ class _Call(NamedTuple):
         return self.selection.quota(self.blocking.queries.video_blocks, self.blocking.keys.video_blocks)
 
 
-class _Result(NamedTuple):
+class _BsaResult(NamedTuple):
     blocks: BlockResult
     keep: Tensor
 
 
-def _empty(call: _Call) -> _Result:
-    result = _Result(blocks.empty_result(call.inputs, call.blocking), blocks.empty_keep(call.inputs.q, call.blocking))
+def _empty(call: _BsaCall) -> _BsaResult:
+    result = _BsaResult(
+        blocks.empty_result(call.inputs, call.blocking), blocks.empty_keep(call.inputs.q, call.blocking)
+    )
     out = result.blocks.output.out
     return _with_out(result, out.new_empty(out.transpose(1, 2).shape)) if call.heads_first else result
 
 
-def _with_out(result: _Result, out: Tensor) -> _Result:
+def _with_out(result: _BsaResult, out: Tensor) -> _BsaResult:
     return result._replace(blocks=result.blocks._replace(output=result.blocks.output._replace(out=out)))
 
 
-def _layout(call: _Call, orders: Orders, result: _Result) -> Blocks:
+def _layout(call: _BsaCall, orders: Orders, result: _BsaResult) -> Blocks:
     max_pairs = call.quota.max_pairs(*result.keep.shape[2:])
     layout = blocks.layout_of(call.blocking, orders, result.blocks.occupancy, result.keep, max_pairs)
     return layout._replace(keeps_all=not call.quota.rows)
 
 
-def _forward(plan: Plan, call: _Call, into: _Result) -> None:
+def _forward(plan: Plan, call: _BsaCall, into: _BsaResult) -> None:
     if call.heads_first:
         into = _with_out(into, into.blocks.output.out.transpose(1, 2))
     (q, k, v, _), blocking, block = call.inputs, call.blocking, call.blocking.queries.block
@@ -119,7 +121,7 @@ def _forward(plan: Plan, call: _Call, into: _Result) -> None:
     blocks.forward(plan, q, permuted, blocking, layout, into.blocks)
 
 
-def _backward(plan: Plan, call: _Call, result: _Result, grads: tuple[Tensor, ...], into: InputGrads) -> None:
+def _backward(plan: Plan, call: _BsaCall, result: _BsaResult, grads: tuple[Tensor, ...], into: InputGrads) -> None:
     if call.heads_first:
         result, grads = _with_out(result, result.blocks.output.out.transpose(1, 2)), (grads[0].transpose(1, 2),)
     orders = blocks.serpentine_orders(plan, call.blocking)
@@ -127,7 +129,7 @@ def _backward(plan: Plan, call: _Call, result: _Result, grads: tuple[Tensor, ...
     blocks.backward(plan, call.inputs.q, call.blocking, orders.keys, layout, result.blocks, OutputGrads(*grads), into)
 
 
-_op = attention_op("bsa", _Call, _Result, _empty, _forward, _backward, ["blocks_output_out"], lambda call: False)
+_op = attention_op("bsa", _BsaCall, _BsaResult, _empty, _forward, _backward, ["blocks_output_out"], lambda call: False)
 
 
 def block_sparse_attention(
@@ -153,4 +155,4 @@ def block_sparse_attention(
     scoring_q = None if scale is None or scale > 0 else q.detach()
     q, scale = with_positive_scale(q, scale)
     blocking = Blocking(queries, keys, Softmax(scale, softpick_eps), keys.block, fill).in_precision(precision, inputs)
-    return _op(_Call(Inputs(q, k, v, key_mask), blocking, selection, scoring_q, heads_first))[0]
+    return _op(_BsaCall(Inputs(q, k, v, key_mask), blocking, selection, scoring_q, heads_first))[0]

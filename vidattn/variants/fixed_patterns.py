@@ -119,27 +119,29 @@ def _video_of(order: SerpentineOrder, has_grids: bool) -> SerpentineOrder:
 def define_pattern(name: str, rule: Rule, setting_type: Any) -> PatternAttention:
     """Defines the op for `rule`. Returns a function of the inputs, grids, chunk, scale and setting that calls it."""
 
-    class Call(NamedTuple):
+    class FixedPatternCall(NamedTuple):
         inputs: Inputs
         blocking: Blocking
         has_grids: bool
         masked: bool
         setting: setting_type
 
-    def empty(call: Call) -> BlockResult:
+    def empty(call: FixedPatternCall) -> BlockResult:
         return blocks.empty_result(call.inputs, call.blocking)
 
-    def forward(plan: Plan, call: Call, into: BlockResult) -> None:
+    def forward(plan: Plan, call: FixedPatternCall, into: BlockResult) -> None:
         orders = blocks.serpentine_orders(plan, call.blocking)
         permuted = blocks.permute(plan, call.inputs, call.blocking, orders, into)
         blocks.forward(plan, call.inputs.q, permuted, call.blocking, _layout(plan, rule, call, orders, into), into)
 
-    def backward(plan: Plan, call: Call, result: BlockResult, grads: tuple[Tensor, ...], into: InputGrads) -> None:
+    def backward(
+        plan: Plan, call: FixedPatternCall, result: BlockResult, grads: tuple[Tensor, ...], into: InputGrads
+    ) -> None:
         orders = blocks.serpentine_orders(plan, call.blocking)
         layout = _layout(plan, rule, call, orders, result)
         blocks.backward(plan, call.inputs.q, call.blocking, orders.keys, layout, result, OutputGrads(*grads), into)
 
-    op = attention_op(name, Call, BlockResult, empty, forward, backward, ["output_out"], lambda call: False)
+    op = attention_op(name, FixedPatternCall, BlockResult, empty, forward, backward, ["output_out"], lambda call: False)
 
     def attend(inputs: Inputs, grids: Grids, chunk: Chunk, scale: float | None, setting: Any) -> Tensor:
         q, scale = with_positive_scale(inputs.q, scale)
@@ -148,6 +150,8 @@ def define_pattern(name: str, rule: Rule, setting_type: Any) -> PatternAttention
             SerpentineOrder.of(grids[1], inputs.k.shape[1], chunk),
         )
         blocking, has_grids = Blocking(queries, keys, Softmax(scale), keys.block), grids[0] is not None
-        return op(Call(Inputs(q, *inputs[1:]), blocking, has_grids, inputs.key_mask is not None, setting))[0]
+        return op(FixedPatternCall(Inputs(q, *inputs[1:]), blocking, has_grids, inputs.key_mask is not None, setting))[
+            0
+        ]
 
     return attend

@@ -15,7 +15,7 @@ from vidattn import Grid
 from vidattn.variants import Cluster
 from vidattn.variants.cluster.centroids import ALWAYS, SCORE_CHUNK
 from vidattn.variants.cluster.passes import passes_of
-from vidattn.variants.cluster.probes import LADDER, SCORE_SAMPLE, Levels, Probes, Target
+from vidattn.variants.cluster.probes import LADDER, SCORE_SAMPLE, ErrorTarget, Levels, ProbeQueries
 from vidattn.variants.cluster.tree import Leaves
 
 
@@ -95,7 +95,9 @@ def test_probes_follow_their_chances(device):
     q[0, 7] = math.nan
     order, mask = torch.arange(4224, device=device).int(), torch.arange(4200, device=device) % 5 != 1
     order[4200:] = -1
-    probes = Probes(*(torch.empty(1, 1, 384, 3, dtype=kind, device=device) for kind in (torch.int32, torch.float32)))
+    probes = ProbeQueries(
+        *(torch.empty(1, 1, 384, 3, dtype=kind, device=device) for kind in (torch.int32, torch.float32))
+    )
     leaves = Leaves(q.new_zeros(1, 1, 132, 16), order)
     run_pass("draw_probes", q, mask[None], order[None, None], leaves, probes)
     powers = q[0, :, 0].double().norm(dim=1).pow(4).nan_to_num(0)
@@ -127,7 +129,7 @@ def test_counts_are_interpolated(device):
     counts = (50 + 100 * 2 ** torch.arange(8, device=device)).repeat(1, 5, 1)
     found = torch.empty(1, 5, dtype=torch.int64, device=device)
     for least in (0, 500):
-        run_pass("interpolate_counts", squares, counts, Target(0.1, least, 50), found)
+        run_pass("interpolate_counts", squares, counts, ErrorTarget(0.1, least, 50), found)
         expected = torch.tensor([50 + count for _, count in cases] + [150]).clamp(min=least)
         assert (found.cpu() - expected).abs().max() <= 1
 

@@ -74,15 +74,15 @@ def value_centre(scales: Scales, work: WorkTile, dims: tl.tensor, cfg: tl.conste
     return tl.load(scales.value_centres + work.key_row * cfg.HEAD_DIM_V + dims, dims < cfg.HEAD_DIM_V, other=0.0)
 
 
-class _Side(NamedTuple):
-    """The keys or the values. Each field may be None."""
+class _Centring(NamedTuple):
+    """How the keys, or the values, are centred and scaled. Each field may be None."""
 
     centres: Any
     centroids: Any
     balance: Any
 
 
-class _Layout(NamedTuple):
+class _KeySlots(NamedTuple):
     """The tables and sizes of the keys' layout."""
 
     order: Any
@@ -98,7 +98,13 @@ class _Layout(NamedTuple):
 
 @triton.jit
 def _centred(
-    x: Rows, side: _Side, layout: _Layout, slots: tl.tuple, size: tl.constexpr, width: tl.constexpr, limit: tl.constexpr
+    x: Rows,
+    side: _Centring,
+    layout: _KeySlots,
+    slots: tl.tuple,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    limit: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     row, tokens, groups, live = slots
     heads, dims = layout.heads, tl.arange(0, width)
@@ -118,10 +124,10 @@ def _centred(
 @triton.jit
 def _quantize_kernel(
     k: Rows,
-    key_side: _Side,
+    key_side: _Centring,
     v: Rows,
-    value_side: _Side,
-    layout: _Layout,
+    value_side: _Centring,
+    layout: _KeySlots,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -186,10 +192,10 @@ def quantize(plan: Plan, k: Tensor, v: Tensor, params: AttentionParams) -> tuple
         _quantize_kernel,
         batch * heads * blocks,
         rows_of(k),
-        _Side(eight_bit.moments.key_mean, eight_bit.key_centroids, rounding.balance),
+        _Centring(eight_bit.moments.key_mean, eight_bit.key_centroids, rounding.balance),
         rows_of(v),
-        _Side(centre, eight_bit.value_centroids, None),
-        _Layout(*tables, order_batch, order_head, heads, blocks, valid.shape[2], sizes.shape[2]),
+        _Centring(centre, eight_bit.value_centroids, None),
+        _KeySlots(*tables, order_batch, order_head, heads, blocks, valid.shape[2], sizes.shape[2]),
         keys,
         values,
         scales.blocks,

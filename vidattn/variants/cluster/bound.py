@@ -7,17 +7,25 @@ from vidattn.backends.plan import Plan
 from vidattn.ops.blocks import Blocking
 from vidattn.variants.cluster.order import sample
 from vidattn.variants.cluster.passes import passes_of
-from vidattn.variants.cluster.probes import LADDER, SCORE_SAMPLE, Levels, Probes, Target, Trial, probe_shape
+from vidattn.variants.cluster.probes import (
+    LADDER,
+    SCORE_SAMPLE,
+    BudgetTrial,
+    ErrorTarget,
+    Levels,
+    ProbeQueries,
+    probe_shape,
+)
 from vidattn.variants.cluster.tree import Leaves
 
 
 def needed_pairs(
-    plan: Plan, trial: Trial, query_mask: Tensor | None, leaves: Leaves, blocking: Blocking, target: Target
+    plan: Plan, trial: BudgetTrial, query_mask: Tensor | None, leaves: Leaves, blocking: Blocking, target: ErrorTarget
 ) -> Tensor:
     """Returns each head's count, int64 [B, H]."""
     passes, queries, (batch, heads, rows, columns) = passes_of(plan), blocking.queries, trial.scores.shape
     shape = batch, heads, *probe_shape(queries.grid.tokens, trial.v.shape[3])
-    probes = Probes(plan.empty(shape, torch.int32), plan.empty(shape, torch.float32))
+    probes = ProbeQueries(plan.empty(shape, torch.int32), plan.empty(shape, torch.float32))
     video = trial.layout.query_order[:, :, : queries.video_blocks * queries.block]
     passes.draw_probes(plan, trial.q, query_mask, video, leaves, probes)
 

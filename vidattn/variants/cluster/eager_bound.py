@@ -11,13 +11,13 @@ from vidattn.backends.eager.passes import take
 from vidattn.backends.plan import Plan
 from vidattn.core import settings
 from vidattn.variants.cluster.centroids import LAST
-from vidattn.variants.cluster.probes import CHANNELS, LADDER, UNIT, Levels, Probes, Target, Trial
+from vidattn.variants.cluster.probes import CHANNELS, LADDER, UNIT, BudgetTrial, ErrorTarget, Levels, ProbeQueries
 from vidattn.variants.cluster.tree import JITTER, LEAF, Leaves
 
 _LOGITS = 2**23  # of probes and keys, at one time
 
 
-def draw_probes(plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: Probes) -> None:
+def draw_probes(plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: ProbeQueries) -> None:
     plan.call(_draw_probes, q, mask, order, leaves, into)
 
 
@@ -25,15 +25,17 @@ def make_levels(plan: Plan, scores: Tensor, drawn: Tensor, context: int, into: L
     plan.call(_make_levels, scores, drawn, context, into)
 
 
-def measure_errors(plan: Plan, trial: Trial, probes: Probes, limits: Tensor, scale: float, into: Tensor) -> None:
+def measure_errors(
+    plan: Plan, trial: BudgetTrial, probes: ProbeQueries, limits: Tensor, scale: float, into: Tensor
+) -> None:
     plan.call(_measure_errors, trial, probes, limits, scale, into)
 
 
-def interpolate_counts(plan: Plan, squares: Tensor, counts: Tensor, target: Target, into: Tensor) -> None:
+def interpolate_counts(plan: Plan, squares: Tensor, counts: Tensor, target: ErrorTarget, into: Tensor) -> None:
     plan.call(_interpolate_counts, squares, counts, target, into)
 
 
-def _draw_probes(q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: Probes) -> None:
+def _draw_probes(q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: ProbeQueries) -> None:
     valid = order >= 0 if mask is None else (order >= 0) & take(mask[:, None], order)
     rows = take(q.transpose(1, 2), order).float().unflatten(2, (-1, LEAF))
     squares = (rows - leaves.means[:, :, : rows.shape[2], None]).square().sum(4).flatten(2)
@@ -65,7 +67,7 @@ def _block_sums(weights: Tensor, values: Tensor, blocks: int) -> Tensor:
     return (weights.unflatten(0, (blocks, -1)).mT @ values).transpose(0, 1)
 
 
-def _measure_errors(trial: Trial, probes: Probes, limits: Tensor, scale: float, into: Tensor) -> None:
+def _measure_errors(trial: BudgetTrial, probes: ProbeQueries, limits: Tensor, scale: float, into: Tensor) -> None:
     layout, (batch, heads, draws, parts), blocks = trial.layout, probes.slots.shape, trial.scores.shape[3]
     for sample, head in itertools.product(range(batch), range(heads)):
         own = sample, head * trial.k.shape[1] // heads
@@ -90,7 +92,7 @@ def _measure_errors(trial: Trial, probes: Probes, limits: Tensor, scale: float, 
             into[sample, head, rows, part] = squares.where(squares.sum(1, keepdim=True).isfinite(), 0)
 
 
-def _interpolate_counts(squares: Tensor, counts: Tensor, target: Target, into: Tensor) -> None:
+def _interpolate_counts(squares: Tensor, counts: Tensor, target: ErrorTarget, into: Tensor) -> None:
     sums, levels = squares.sum((2, 3)), torch.arange(len(LADDER), device=squares.device)
     errors, bound = F.pad(sums[..., :-1], (0, 1)).sqrt(), target.max_error * sums[..., -1:].sqrt()
     met = (levels + 1).where(errors > bound, 0).amax(2, keepdim=True)

@@ -49,7 +49,7 @@ class _Attended(NamedTuple):
     weighting: Weighting
 
 
-class _Result(NamedTuple):
+class _ClusterResult(NamedTuple):
     attended: _Attended
     orders: Tensor
 
@@ -108,11 +108,13 @@ def plan_orders(plan: Plan, call: ClusterCall, into: Tensor | None = None) -> Te
     return flat
 
 
-def _forward(plan: Plan, call: ClusterCall, into: _Result) -> None:
+def _forward(plan: Plan, call: ClusterCall, into: _ClusterResult) -> None:
     attend(plan, call, orders_of(call, plan_orders(plan, call, into.orders)), into.attended)
 
 
-def _backward(plan: Plan, call: ClusterCall, result: _Result, grads: tuple[Tensor, ...], into: InputGrads) -> None:
+def _backward(
+    plan: Plan, call: ClusterCall, result: _ClusterResult, grads: tuple[Tensor, ...], into: InputGrads
+) -> None:
     if call.corrects:
         raise RuntimeError("cluster's correction was traced for inference, and has no gradient: trace it with one")
     orders, attended, (out_grad, exact_grad) = orders_of(call, result.orders), result.attended, grads
@@ -133,8 +135,8 @@ def _backward(plan: Plan, call: ClusterCall, result: _Result, grads: tuple[Tenso
 cluster_op = attention_op(
     "cluster",
     ClusterCall,
-    _Result,
-    lambda call: _Result(empty_attended(call), empty_call_orders(call)),
+    _ClusterResult,
+    lambda call: _ClusterResult(empty_attended(call), empty_call_orders(call)),
     _forward,
     _backward,
     differentiable=("attended_blocks_output_out", "attended_exact_out"),

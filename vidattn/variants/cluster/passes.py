@@ -10,7 +10,7 @@ from vidattn.core.grid import Grid
 from vidattn.variants.cluster import eager
 from vidattn.variants.cluster.centroids import Centroids, Keys, MeanQuery
 from vidattn.variants.cluster.locality import Locality
-from vidattn.variants.cluster.probes import Levels, Probes, Target, Trial
+from vidattn.variants.cluster.probes import BudgetTrial, ErrorTarget, Levels, ProbeQueries
 from vidattn.variants.cluster.tree import Leaves, Side, Trees
 
 
@@ -100,7 +100,7 @@ class ClusterPasses(Protocol):
         """Applies `correction.corrected` to `out`, in place."""
 
     def draw_probes(
-        self, plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: Probes
+        self, plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: ProbeQueries
     ) -> None:
         """Draws a stratified sample of the valid queries in `order`, which holds the video's slots.
 
@@ -112,14 +112,16 @@ class ClusterPasses(Protocol):
         """Finds each level's limit among the `drawn` scores, and counts all that reach it. The `context` is on top."""
 
     def measure_errors(
-        self, plan: Plan, trial: Trial, probes: Probes, limits: Tensor, scale: float, into: Tensor
+        self, plan: Plan, trial: BudgetTrial, probes: ProbeQueries, limits: Tensor, scale: float, into: Tensor
     ) -> None:
         """Fills `into`, fp32 [B, H, draws, parts, levels], with each probe's weighted |out - dense|^2 at each level.
 
         The last level, which has no error, gets |dense|^2. A probe that is not finite gets zeros.
         """
 
-    def interpolate_counts(self, plan: Plan, squares: Tensor, counts: Tensor, target: Target, into: Tensor) -> None:
+    def interpolate_counts(
+        self, plan: Plan, squares: Tensor, counts: Tensor, target: ErrorTarget, into: Tensor
+    ) -> None:
         """Fills `into`, int64 [B, H], with the pairs at which the error meets the bound, past the last level above it.
 
         The error is taken as linear in the log of the video's pairs. Next to dense attention, its square is taken as

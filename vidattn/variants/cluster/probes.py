@@ -18,7 +18,7 @@ LADDER = (4, 11, 26, 52, 96, 160, 224, 256)
 SCORE_SAMPLE = 4096  # of a head's scores, from which the levels' limits are taken
 
 
-class Probes(NamedTuple):
+class ProbeQueries(NamedTuple):
     """A weighted sample of each head's queries. Each field is [B, H, draws, parts], by the channels measured."""
 
     slots: Tensor  # int32, in the order of the queries
@@ -32,7 +32,7 @@ class Levels(NamedTuple):
     counts: Tensor  # int64: the pairs that reach it
 
 
-class Trial(NamedTuple):
+class BudgetTrial(NamedTuple):
     """A call whose budget is still open."""
 
     q: Tensor
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
     layout: Blocks  # Its `keep` is not yet filled.
 
 
-class Target(NamedTuple):
+class ErrorTarget(NamedTuple):
     """What a head's count of pairs must meet."""
 
     max_error: float

@@ -19,7 +19,7 @@ from vidattn.variants.cluster.centroids import SCORE_CHUNK
 from vidattn.variants.cluster.choices import Lead, first_part, repeat_first_part
 from vidattn.variants.cluster.passes import passes_of
 from vidattn.variants.cluster.pooling import Pooled
-from vidattn.variants.cluster.probes import Target, Trial
+from vidattn.variants.cluster.probes import BudgetTrial, ErrorTarget
 
 _MASSES = 2**23  # of block pairs, at one time
 
@@ -99,8 +99,8 @@ def _choose(plan: Plan, budget: Budget, q: Tensor, query_mask: Tensor | None, po
         count: int | Tensor = heads // contests * budget.shared_pairs
         if budget.max_error is not None:
             assert pooled.keys.k_rows is not None and pooled.keys.v_rows is not None
-            trial = Trial(q, pooled.keys.k_rows, pooled.keys.v_rows, keys, scores, layout)
-            target = Target(budget.max_error, budget.shared_pairs, budget.context_pairs)
+            trial = BudgetTrial(q, pooled.keys.k_rows, pooled.keys.v_rows, keys, scores, layout)
+            target = ErrorTarget(budget.max_error, budget.shared_pairs, budget.context_pairs)
             count = needed_pairs(plan, trial, query_mask, queries, budget.blocking, target)
         passes.keep_best(plan, padded[:, :, None, :pairs], count, keep.view(batch, contests, 1, pairs))
     else:

@@ -27,7 +27,7 @@ _BEST, _SPAN = tl.constexpr(32), tl.constexpr(128)
 _CLOSED, _NO_KEY, _LIMIT = tl.constexpr(-(2**31)), tl.constexpr(NO_KEY), tl.constexpr(SCORE_LIMIT)
 
 
-class _Choice(NamedTuple):
+class _TopKArguments(NamedTuple):
     """The tensors of Candidates, where to write, and sizes."""
 
     firsts: Any
@@ -35,7 +35,7 @@ class _Choice(NamedTuple):
     own: Any
     lse_rows: Any
     chosen: Any
-    unit_stride: int
+    head_stride: int
     token_stride: int
     queries: int
     key_heads: int
@@ -97,15 +97,17 @@ def _logits(
 
 
 @triton.jit
-def _topk_kernel(q: Rows, coarse: Rows, fine: Rows, choice: _Choice, scale_log2: tl.tensor, cfg: tl.constexpr) -> None:
+def _topk_kernel(
+    q: Rows, coarse: Rows, fine: Rows, choice: _TopKArguments, scale_log2: tl.tensor, cfg: tl.constexpr
+) -> None:
     length, count, number_mask = choice.queries, choice.blocks, choice.number_mask
-    unit = (tl.program_id(0) // tl.cdiv(length, cfg.BLOCK_M)).to(tl.int64)
+    batch_head = (tl.program_id(0) // tl.cdiv(length, cfg.BLOCK_M)).to(tl.int64)
     tokens = tl.program_id(0) % tl.cdiv(length, cfg.BLOCK_M) * cfg.BLOCK_M + tl.arange(0, cfg.BLOCK_M)
-    batch, live = unit // choice.key_heads, tokens < length
-    work = (batch, unit % choice.key_heads, tokens, live)
+    batch, live = batch_head // choice.key_heads, tokens < length
+    work = (batch, batch_head % choice.key_heads, tokens, live)
     last = tl.load(choice.lasts + tokens, live, other=-1)[:, None]
     own = tl.load(choice.own + batch * length + tokens, live, other=-1)[:, None]
-    firsts, lse_rows = choice.firsts + batch * count, choice.lse_rows + unit * cfg.GROUP * length + tokens
+    firsts, lse_rows = choice.firsts + batch * count, choice.lse_rows + batch_head * cfg.GROUP * length + tokens
 
     if cfg.GROUP > 1:
         for member in range(cfg.GROUP):
@@ -150,7 +152,7 @@ def _topk_kernel(q: Rows, coarse: Rows, fine: Rows, choice: _Choice, scale_log2:
         winners = _merge(_halve(_halve(best)), 5, 0).reshape(cfg.BLOCK_M, _BEST)
         ceiling = tl.min(winners, 1)
         places = found + tl.arange(0, _BEST)
-        rows = choice.chosen + unit * choice.unit_stride + tokens.to(tl.int64) * choice.token_stride
+        rows = choice.chosen + batch_head * choice.head_stride + tokens.to(tl.int64) * choice.token_stride
         numbers = tl.where(winners == _CLOSED, -1, ~winners & number_mask)
         tl.store(rows[:, None] + places[None, :], numbers, live[:, None] & (places < choice.top)[None, :])
 
@@ -167,7 +169,7 @@ def best_blocks(plan: Plan, q: Tensor, candidates: Candidates, chosen: Tensor, s
     plan.call(_split_means, candidates.means, coarse, fine)
     lse = plan.empty((batch, heads, length if heads > key_heads else 1), torch.float32)
     sizes = length, key_heads, blocks, chosen.shape[3], (1 << blocks.bit_length()) - 1
-    choice = _Choice(*candidates[1:], lse, chosen, chosen.stride(1), chosen.stride(2), *sizes)
+    choice = _TopKArguments(*candidates[1:], lse, chosen, chosen.stride(1), chosen.stride(2), *sizes)
     roomy = gpu.architecture().shared_bytes >= 163 * KB and q.element_size() == 2
     height = 128 if roomy else 64
     cfg = kernel_config(

@@ -32,14 +32,14 @@ class TopKCall(NamedTuple):
     causal: bool
 
 
-class _Result(NamedTuple):
+class _TopKResult(NamedTuple):
     output: Output
     chosen: Tensor  # int32 [B, Hk, Sq, top + context blocks]: a video query's best blocks, then those of the context
     lse_before: Tensor  # of the context queries before the video
     lse_after: Tensor
 
 
-def _empty(call: TopKCall) -> _Result:
+def _empty(call: TopKCall) -> _TopKResult:
     (q, k, v, _), grid = call.inputs, call.queries
     slots = call.top + call.keys.blocks - call.keys.video_blocks
     chosen = q.new_empty((q.shape[0], k.shape[2], q.shape[1], slots), dtype=torch.int32)
@@ -47,7 +47,7 @@ def _empty(call: TopKCall) -> _Result:
         q.new_empty((q.shape[0], q.shape[2], rows), dtype=torch.float32)
         for rows in (grid.start, q.shape[1] - grid.start - grid.tokens)
     )
-    return _Result(empty_output(q, v), chosen, before, after)
+    return _TopKResult(empty_output(q, v), chosen, before, after)
 
 
 def _key_orders(plan: Plan, call: TopKCall) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,7 @@ def _params(call: TopKCall, chosen: Tensor, key_order: Tensor) -> AttentionParam
     return AttentionParams(Tokens(chosen, key_order, call.keys.block, call.causal), call.softmax)
 
 
-def _context(call: TopKCall, result: _Result) -> Iterator[tuple[slice, band.BandCall, Output]]:
+def _context(call: TopKCall, result: _TopKResult) -> Iterator[tuple[slice, band.BandCall, Output]]:
     """Yields the rows, the call and the output of each run of context queries that sees any key."""
     (q, k, v, key_mask), start = call.inputs, call.queries.start
     runs = slice(0, start), slice(start + call.queries.tokens, q.shape[1])
@@ -94,7 +94,7 @@ def _list_context(plan: Plan, call: TopKCall, chosen: Tensor, video: slice) -> N
             plan.call(Tensor.fill_, rows, -1)
 
 
-def _forward(plan: Plan, call: TopKCall, into: _Result) -> None:
+def _forward(plan: Plan, call: TopKCall, into: _TopKResult) -> None:
     (q, k, v, key_mask), block = call.inputs, call.keys.block
     (order, key_order), means = _key_orders(plan, call), empty_means(plan, k, call.keys.blocks)
     backend_of(plan).permute_and_pool(plan, Permutation(k, order, key_mask, block, block, means=means))
@@ -109,7 +109,7 @@ def _forward(plan: Plan, call: TopKCall, into: _Result) -> None:
             band.forward(plan, own, output)
 
 
-def _backward(plan: Plan, call: TopKCall, result: _Result, grads: tuple[Tensor, ...], into: InputGrads) -> None:
+def _backward(plan: Plan, call: TopKCall, result: _TopKResult, grads: tuple[Tensor, ...], into: InputGrads) -> None:
     params = _params(call, result.chosen, _key_orders(plan, call)[1])
     backend_of(plan).backward(plan, *call.inputs[:3], params, result.output, OutputGrads(*grads), into)
     for rows, own, output in _context(call, result):
@@ -118,4 +118,4 @@ def _backward(plan: Plan, call: TopKCall, result: _Result, grads: tuple[Tensor, 
         band.add_backward(plan, own, output, grads[0][:, rows], targets)
 
 
-topk_op = attention_op("topk", TopKCall, _Result, _empty, _forward, _backward, ["output_out"])
+topk_op = attention_op("topk", TopKCall, _TopKResult, _empty, _forward, _backward, ["output_out"])

@@ -15,7 +15,7 @@ from vidattn.core.permutation import OUTLIER_RATIO, SAMPLE_ROUNDS, SAMPLE_ROWS, 
 _ROUNDS, _ROWS, _STEP, _OUTLIER_RATIO = map(tl.constexpr, (SAMPLE_ROUNDS, SAMPLE_ROWS, SAMPLE_STEP, OUTLIER_RATIO))
 
 
-class _Source(NamedTuple):
+class _Sampling(NamedTuple):
     """How to sample a tensor. `mask` may be None."""
 
     mask: Any
@@ -33,8 +33,8 @@ class _Job(NamedTuple):
     order: Any
     order_batch: int
     order_head: int
-    source: _Source
-    query_source: _Source | None
+    source: _Sampling
+    query_source: _Sampling | None
     rows: Any
     means: Any
     occupancy: Any
@@ -60,7 +60,7 @@ def _locate(job: _Job, program: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _gather(
-    x: Rows, source: _Source, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, cfg: tl.constexpr
+    x: Rows, source: _Sampling, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, cfg: tl.constexpr
 ) -> tuple[Any, Any]:
     """Loads these tokens, with zeros for holes and masked ones. Also returns which are valid."""
     live = tokens >= 0
@@ -110,7 +110,7 @@ def _permute_block(job: _Job, program: tl.tensor, cfg: tl.constexpr) -> None:
 
 @triton.jit
 def _sample_moments(
-    x: Rows, source: _Source, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr
+    x: Rows, source: _Sampling, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns each channel's mean and mean square in a sample of x."""
     sums, squares, count = tl.zeros([cfg.BLOCK_D], tl.float32), tl.zeros([cfg.BLOCK_D], tl.float32), 0
@@ -181,9 +181,9 @@ def _unpermute_kernel(job: _Job, cfg: tl.constexpr) -> None:
         store_rows(job.x, batch, head, tokens, tokens >= 0, dims, cfg.HEAD_DIM, tile)
 
 
-def _source(x: Tensor, mask: Tensor | None, heads: int) -> _Source:
+def _source(x: Tensor, mask: Tensor | None, heads: int) -> _Sampling:
     mask_batch, mask_token = (0, 0) if mask is None else mask.stride()
-    return _Source(mask, mask_batch, mask_token, x.shape[1], x.shape[2] // heads)
+    return _Sampling(mask, mask_batch, mask_token, x.shape[1], x.shape[2] // heads)
 
 
 def _arguments(job: Permutation) -> tuple[_Job, KernelConfig]:

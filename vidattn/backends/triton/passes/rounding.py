@@ -24,7 +24,7 @@ _RANGE = 1024  # keys for one program
 _TILE = 8192  # elements of k or v in one step
 
 
-class _Source(NamedTuple):
+class _AttendedRows(NamedTuple):
     """How to read the rows that are attended to. Each tensor may be None."""
 
     heads: int
@@ -68,7 +68,7 @@ def _balance(queries: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tenso
 def _rounding_kernel(
     k: Rows,
     v: Rows,
-    source: _Source,
+    source: _AttendedRows,
     moments: Moments,
     scale: tl.tensor,
     partial: _Partial,
@@ -134,7 +134,9 @@ def find_rounding(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: E
     widths = {"BLOCK_D": padded_head_dim(size), "BLOCK_DV": padded_head_dim(value_size)}
     sizes = {"HEAD_DIM": size, "HEAD_DIM_V": value_size, "BLOCK_N": _TILE // max(widths.values()), **widths}
 
-    def attend(k: Tensor, v: Tensor, source: _Source, *into: _Partial | Rounding | None, joins: bool = False) -> None:
+    def attend(
+        k: Tensor, v: Tensor, source: _AttendedRows, *into: _Partial | Rounding | None, joins: bool = False
+    ) -> None:
         arguments = rows_of(k), rows_of(v), source, moments, scale, *into, kernel_config(JOINS=joins, **sizes)
         launch(plan, _rounding_kernel, batch * heads * source.ranges, *arguments, num_warps=8)
 
@@ -144,11 +146,13 @@ def find_rounding(plan: Plan, k: Tensor, v: Tensor, layout: Blocks, eight_bit: E
     else:
         valid, length = layout.occupancy.valid, settings.current().table_size or _RANGE
         ranges, (order_batch, order_head, _) = cdiv(valid.shape[2], length), broadcast_strides(eight_bit.order)
-        source = _Source(heads, valid.shape[2], ranges, length, None, eight_bit.order, order_batch, order_head, valid)
+        source = _AttendedRows(
+            heads, valid.shape[2], ranges, length, None, eight_bit.order, order_batch, order_head, valid
+        )
         shapes = ((batch, heads, ranges, *own) for own in ([size], [value_size], []))
         attend(k, v, source, partial := _Partial(*(plan.empty(shape, torch.float32) for shape in shapes)), None)
         k, v, bias = partial
     rounding = Rounding(plan.empty_like(moments.value_mean), plan.empty_like(moments.key_mean))
-    source = _Source(heads, bias.shape[2], 1, bias.shape[2], bias)
+    source = _AttendedRows(heads, bias.shape[2], 1, bias.shape[2], bias)
     attend(k.transpose(1, 2), v.transpose(1, 2), source, None, rounding, joins=layout.centroid_bias is None)
     return rounding

@@ -35,7 +35,7 @@ _EMPTY, _LIMIT = tl.constexpr(EMPTY_SCORE), tl.constexpr(SCORE_LIMIT)
 _PROGRAMS = 2048  # Each reuses its own rows of scores, which keeps their memory linear in the length.
 
 
-class _Source(NamedTuple):
+class _ScoreInputs(NamedTuple):
     """Block means to multiply, or else ready scores."""
 
     query_means: Any
@@ -43,7 +43,7 @@ class _Source(NamedTuple):
     scores: Any
 
 
-class _Rule(NamedTuple):
+class _QuotaArguments(NamedTuple):
     """A Quota. Scores are multiplied by `sharpness` in the softmax that `share` is of."""
 
     rows: int
@@ -63,7 +63,13 @@ class _Listing(NamedTuple):
 
 @triton.jit
 def _scores(
-    source: _Source, mask: Mask, rule: _Rule, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
+    source: _ScoreInputs,
+    mask: Mask,
+    rule: _QuotaArguments,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    cfg: tl.constexpr,
 ) -> tl.tensor:
     """Returns a tile of scores, clamped and free of NaN. Columns past the quota's get NaN, which is never counted."""
     in_rows, in_columns = rows < rule.rows, columns < rule.columns
@@ -92,7 +98,9 @@ def _float_at(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _above(table: tl.tensor, rule: _Rule, limit: tl.tensor, top: tl.tensor, strict: tl.constexpr) -> tuple[Any, Any]:
+def _above(
+    table: tl.tensor, rule: _QuotaArguments, limit: tl.tensor, top: tl.tensor, strict: tl.constexpr
+) -> tuple[Any, Any]:
     """Returns the number and the softmax mass of each row's scores from `limit` up, or above it if `strict`."""
     count, mass = tl.zeros([ROWS, COLUMNS], tl.int32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, rule.columns, COLUMNS):
@@ -104,7 +112,7 @@ def _above(table: tl.tensor, rule: _Rule, limit: tl.tensor, top: tl.tensor, stri
 
 
 @triton.jit
-def _threshold(table: tl.tensor, rule: _Rule, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _threshold(table: tl.tensor, rule: _QuotaArguments, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns each row's best score that is refused, and how many scores equal to it still have room."""
     tops = tl.full([ROWS, COLUMNS], -_LIMIT, tl.float32)
     if cfg.BY_MASS:
@@ -136,7 +144,13 @@ def _threshold(table: tl.tensor, rule: _Rule, cfg: tl.constexpr) -> tuple[tl.ten
 
 @triton.jit
 def _select_rows(
-    source: _Source, table: tl.tensor, mask: Mask, rule: _Rule, head: tl.tensor, rows: tl.tensor, cfg: tl.constexpr
+    source: _ScoreInputs,
+    table: tl.tensor,
+    mask: Mask,
+    rule: _QuotaArguments,
+    head: tl.tensor,
+    rows: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:
     """Fills these rows of the mask. Equal scores at a row's threshold are kept from the lowest block number up."""
     for first in range(0, rule.columns, COLUMNS):
@@ -157,7 +171,13 @@ def _select_rows(
 
 @triton.jit
 def _select_kernel(
-    source: _Source, scratch: tl.tensor, mask: Mask, rule: _Rule, listing: _Listing, tiles: tl.tensor, cfg: tl.constexpr
+    source: _ScoreInputs,
+    scratch: tl.tensor,
+    mask: Mask,
+    rule: _QuotaArguments,
+    listing: _Listing,
+    tiles: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:
     own_rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     table = scratch + own_rows[:, None] * tl.cdiv(rule.columns, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -173,14 +193,20 @@ def _select_kernel(
 
 
 def _launch(
-    plan: Plan, source: _Source, mask: Mask, quota: Quota, sharpness: float, listing: _Listing | None, **constants: Any
+    plan: Plan,
+    source: _ScoreInputs,
+    mask: Mask,
+    quota: Quota,
+    sharpness: float,
+    listing: _Listing | None,
+    **constants: Any,
 ) -> None:
     tiles = len(mask.keep) * mask.heads * cdiv(mask.rows, ROWS.value)
     columns = quota.columns if quota.rows else 0
     scores = ROWS.value * cdiv(max(columns, 1), COLUMNS.value) * COLUMNS.value
     table_size = settings.current().table_size
     programs = min(tiles, _PROGRAMS if table_size is None else max(1, table_size // scores))
-    rule = _Rule(quota.rows, columns, quota.top, quota.share or 0.0, sharpness)
+    rule = _QuotaArguments(quota.rows, columns, quota.top, quota.share or 0.0, sharpness)
     cfg = kernel_config(BY_MASS=quota.share is not None, **constants)
     scratch = plan.empty((programs, scores), torch.float32)
     # The bisection waits on its loads, so two programs should share an SM.
@@ -197,7 +223,7 @@ def select_by_means(
     skipped = quota.columns - quota.top if quota.share is None else 0
     _launch(
         plan,
-        _Source(query_means, key_means, None),
+        _ScoreInputs(query_means, key_means, None),
         mask,
         quota,
         size**-0.5,
@@ -217,4 +243,4 @@ def select_by_scores(plan: Plan, scores: Tensor, quota: Quota, key_counts: Tenso
     batch, head, row, column = keep.stride()
     group = heads // key_counts.shape[1]
     mask = Mask(keep, batch, head, row, column, key_counts, key_blocks, heads, group, rows, key_blocks, 1)
-    _launch(plan, _Source(None, None, scores), mask, quota._replace(rows=scores.shape[2]), 1.0, None)
+    _launch(plan, _ScoreInputs(None, None, scores), mask, quota._replace(rows=scores.shape[2]), 1.0, None)

@@ -19,7 +19,7 @@ from vidattn.backends.triton.launch import Descriptor, launch
 from vidattn.backends.triton.memory import Rows, add_rows, fits_tma, rows_of, store_rows
 from vidattn.backends.triton.passes.preprocess import preprocess
 from vidattn.backends.triton.sm90.backward_loop import QueryHead, loop_with_fill, plain_loop
-from vidattn.backends.triton.sm90.backward_step import Exchange, KeyTile, Streamed, add_last_piece
+from vidattn.backends.triton.sm90.backward_step import KeyTile, ScoreGradBuffers, Streamed, add_last_piece
 from vidattn.backends.triton.sm90.dq_accum import postprocess
 from vidattn.backends.triton.sm90.pipeline import (
     Pipeline,
@@ -112,7 +112,7 @@ def _producer(
 def _mainloop(
     dq_accum: gl.tensor,
     buffers: Streamed,
-    exchange: Exchange,
+    exchange: ScoreGradBuffers,
     turn: gl.tensor,
     done: gl.tensor,
     work: WorkTile,
@@ -174,7 +174,7 @@ def _write_grad(
 def _consumer(
     results: _Results,
     buffers: Streamed,
-    exchange: Exchange,
+    exchange: ScoreGradBuffers,
     scheduler: Pipeline,
     num_tiles: gl.tensor,
     sizes: Sizes,
@@ -222,7 +222,7 @@ def _hopper_backward_kernel(
     )
     tiles = gl.allocate_shared_memory(k.dtype, [consumers, cfg.BLOCK_N, cfg.BLOCK_M], gl.NVMMASharedLayout(128, 16))
     # No barrier may go unused: Triton would hand out its memory again, where the barrier's state can overwrite data.
-    exchange = Exchange(tiles, make_barriers(2, consumers) if consumers == 2 else None)
+    exchange = ScoreGradBuffers(tiles, make_barriers(2, consumers) if consumers == 2 else None)
     fence_async_shared()
     upper: gl.constexpr = 0
     lower: gl.constexpr = 1

@@ -9,9 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vidattn.backends.triton.sm90.backward_step import (
-    Exchange,
     KeyTile,
     QueryStep,
+    ScoreGradBuffers,
     Streamed,
     backward_step,
     skip_step,
@@ -45,7 +45,7 @@ def plain_loop(
     own: KeyTile,
     queries: QueryHead,
     buffers: Streamed,
-    exchange: Exchange,
+    exchange: ScoreGradBuffers,
     sizes: Sizes,
     softmax: SoftmaxParams,
     group: gl.constexpr,
@@ -74,7 +74,7 @@ def loop_with_fill(
     own: KeyTile,
     queries: QueryHead,
     buffers: Streamed,
-    exchange: Exchange,
+    exchange: ScoreGradBuffers,
     sizes: Sizes,
     tables: Tables,
     softmax: SoftmaxParams,

@@ -34,7 +34,7 @@ class Streamed(NamedTuple):
     deltas: Any
 
 
-class Exchange(NamedTuple):
+class ScoreGradBuffers(NamedTuple):
     """The score gradients of two steps, keys by queries, and the barriers that tell when each is whole."""
 
     tiles: Any
@@ -61,7 +61,7 @@ class QueryStep(NamedTuple):
 
 
 @gluon.jit
-def _await_scores(exchange: Exchange, count: gl.tensor) -> None:
+def _await_scores(exchange: ScoreGradBuffers, count: gl.tensor) -> None:
     """Waits until both consumers have stored a step's dS. Step -1 passes.
 
     Both have then also finished the dq of the step before, whose buffer is free.
@@ -118,7 +118,7 @@ def add_last_piece(
     sums: gl.tensor,
     count: gl.tensor,
     keys: gl.shared_memory_descriptor,
-    exchange: Exchange,
+    exchange: ScoreGradBuffers,
     group: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
@@ -130,7 +130,7 @@ def add_last_piece(
 
 @gluon.jit
 def skip_step(
-    own: KeyTile, step: QueryStep, buffers: Streamed, exchange: Exchange, group: gl.constexpr, cfg: gl.constexpr
+    own: KeyTile, step: QueryStep, buffers: Streamed, exchange: ScoreGradBuffers, group: gl.constexpr, cfg: gl.constexpr
 ) -> gl.tensor:
     """Takes queries that keep only the other consumer's keys. Its dS is 0, but it still owes its piece of dq."""
     now = step.count
@@ -157,7 +157,7 @@ def backward_step(
     own: KeyTile,
     step: QueryStep,
     buffers: Streamed,
-    exchange: Exchange,
+    exchange: ScoreGradBuffers,
     sizes: Sizes,
     softmax: SoftmaxParams,
     masked: gl.constexpr,

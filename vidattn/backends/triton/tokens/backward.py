@@ -17,7 +17,7 @@ from vidattn.backends.triton.tiles import padded_head_dim
 from vidattn.backends.triton.tokens.pairs import (
     MERGE_ROWS,
     Pairs,
-    Part,
+    TokenPart,
     find_piece,
     merged_rows,
     partition,
@@ -68,7 +68,7 @@ def _token_grads_kernel(
     k_grad: Rows,
     v_grad: Rows,
     pairs: Pairs,
-    part: Part,
+    part: TokenPart,
     softmax: SoftmaxParams,
     cfg: tl.constexpr,
 ) -> None:
@@ -102,7 +102,7 @@ def _token_grads_kernel(
             places = scratch.q + targets[None, :] * cfg.HEAD_DIM + dims[:, None]
             tl.store(places, partial, live[None, :] & (dims < cfg.HEAD_DIM)[:, None], eviction_policy="evict_first")
 
-        multiple = tl.program_id(0) - part.units * part.tiles
+        multiple = tl.program_id(0) - part.batch_heads * part.tiles
         if multiple < 0:
             _add_rows(k_grad, batch, key_head, keys, cfg.HEAD_DIM, key_acc * softmax.scale)
             _add_rows(v_grad, batch, key_head, keys, cfg.HEAD_DIM_V, value_acc)
@@ -113,7 +113,7 @@ def _token_grads_kernel(
 
 @triton.jit
 def _sum_pieces_kernel(
-    scratch: _Scratch, k_grad: Rows, v_grad: Rows, pairs: Pairs, part: Part, cfg: tl.constexpr
+    scratch: _Scratch, k_grad: Rows, v_grad: Rows, pairs: Pairs, part: TokenPart, cfg: tl.constexpr
 ) -> None:
     tile = tl.program_id(0)
     first, end = tl.load(pairs.starts + tile) // cfg.CUT + 1, tl.cdiv(tl.load(pairs.starts + tile + 1), cfg.CUT)
@@ -129,13 +129,13 @@ def _sum_pieces_kernel(
 
 
 @triton.jit
-def _sum_pairs_kernel(partials: tl.tensor, q_grad: Rows, pairs: Pairs, part: Part, cfg: tl.constexpr) -> None:
+def _sum_pairs_kernel(partials: tl.tensor, q_grad: Rows, pairs: Pairs, part: TokenPart, cfg: tl.constexpr) -> None:
     batch, live, tokens, heads, pair = merged_rows(part, cfg)
     dims = tl.arange(0, cfg.BLOCK_D)
     acc = tl.zeros([MERGE_ROWS, cfg.BLOCK_D], tl.float32)
     for slot in tl.range(part.slots, loop_unroll_factor=4):
         tile = tl.load(pairs.tile_of + (pair + slot)[:, None], live[:, None])
-        used = live[:, None] & (tile < part.units * part.tiles) & (dims < cfg.HEAD_DIM)
+        used = live[:, None] & (tile < part.batch_heads * part.tiles) & (dims < cfg.HEAD_DIM)
         source = ((pair + slot) * cfg.GROUP + heads % cfg.GROUP)[:, None]
         acc += tl.load(partials + source * cfg.HEAD_DIM + dims, used, other=0.0).to(tl.float32)
     store_rows(q_grad, batch, heads[:, None], tokens, live, dims, cfg.HEAD_DIM, acc)

@@ -19,7 +19,7 @@ from vidattn.backends.triton.softmax import (
 from vidattn.backends.triton.tokens.pairs import (
     MERGE_ROWS,
     Pairs,
-    Part,
+    TokenPart,
     find_piece,
     merged_rows,
     partition,
@@ -40,7 +40,7 @@ def _token_forward_kernel(
     partials: tl.tensor,
     statistics: tl.tensor,
     pairs: Pairs,
-    part: Part,
+    part: TokenPart,
     softmax: SoftmaxParams,
     cfg: tl.constexpr,
 ) -> None:
@@ -72,7 +72,7 @@ def _merge_kernel(
     out: Rows,
     lse: tl.tensor,
     pairs: Pairs,
-    part: Part,
+    part: TokenPart,
     softmax: SoftmaxParams,
     cfg: tl.constexpr,
 ) -> None:
@@ -83,7 +83,7 @@ def _merge_kernel(
     acc = tl.zeros([MERGE_ROWS, cfg.BLOCK_DV], tl.float32)
     for slot in tl.range(part.slots, loop_unroll_factor=4):
         tile = tl.load(pairs.tile_of + (pair + slot)[:, None], live[:, None])
-        used = live[:, None] & (tile < part.units * part.tiles)
+        used = live[:, None] & (tile < part.batch_heads * part.tiles)
         source = ((pair + slot) * cfg.GROUP + heads % cfg.GROUP)[:, None]
         part_max = tl.load(statistics + 2 * source, used, other=-3e38)
         weight = tl.load(statistics + 2 * source + 1, used, other=0.0)

@@ -1,7 +1,7 @@
 """The (token, key tile) pairs of a part of a call, sorted by key tile, and the pieces that programs take of them.
 
-A unit is one key head of one sample, with its group of query heads. A part is some units and some of their tokens.
-Within it, pairs are numbered by (unit, token, slot), and key tiles by (unit, tile).
+A `batch_head` is one key head of one sample, with its group of query heads. A part is some of those and some of their
+tokens. Within it, pairs are numbered by (batch_head, token, slot), and key tiles by (batch_head, tile).
 """
 
 from collections.abc import Iterator
@@ -25,13 +25,13 @@ _TOKENS, _SLOTS = tl.constexpr(32), tl.constexpr(32)
 MERGE_ROWS = tl.constexpr(16)
 
 
-class Part(NamedTuple):
-    first_unit: int
-    units: int
+class TokenPart(NamedTuple):
+    first_batch_head: int
+    batch_heads: int
     first_token: int
     tokens: int
     slots: int  # for each token
-    tiles: int  # for each unit
+    tiles: int  # for each batch_head
     key_heads: int
     queries: int
     keys: int
@@ -59,23 +59,23 @@ class Partition(NamedTuple):
     tiles: Tiles
     cfg: KernelConfig
     slots: int
-    units: int  # the most in one part
+    batch_heads: int  # the most in one part
     tokens: int
     cut: int
 
     @property
     def pairs(self) -> int:
-        return self.units * self.tokens * self.slots
+        return self.batch_heads * self.tokens * self.slots
 
 
 @triton.jit
-def _tile_kernel(chosen: tl.tensor, top: tl.tensor, tile_of: tl.tensor, part: Part) -> None:
+def _tile_kernel(chosen: tl.tensor, top: tl.tensor, tile_of: tl.tensor, part: TokenPart) -> None:
     """Gives each pair its key tile. A block too large for a program is several tiles. Repeats and strays get none."""
     tokens, slots, tiles = part.tokens, part.slots, part.tiles
     split = slots // top
-    unit = tl.program_id(0) // tl.cdiv(tokens, _TOKENS)
+    batch_head = tl.program_id(0) // tl.cdiv(tokens, _TOKENS)
     rows = tl.program_id(0) % tl.cdiv(tokens, _TOKENS) * _TOKENS + tl.arange(0, _TOKENS)
-    source = (part.first_unit + unit).to(tl.int64) * part.queries + part.first_token + rows
+    source = (part.first_batch_head + batch_head).to(tl.int64) * part.queries + part.first_token + rows
     for first in range(0, slots, _SLOTS):
         columns = first + tl.arange(0, _SLOTS)
         places = (columns // split)[None, :]
@@ -85,14 +85,16 @@ def _tile_kernel(chosen: tl.tensor, top: tl.tensor, tile_of: tl.tensor, part: Pa
         for earlier in range(top):
             other = tl.load(chosen + source * top + earlier, rows < tokens, other=-1)
             used &= (blocks != other[:, None]) | (places <= earlier)
-        tile = tl.where(used, unit * tiles + blocks * split + (columns % split)[None, :], part.units * tiles)
-        tl.store(tile_of + (unit * tokens + rows)[:, None] * slots + columns[None, :], tile, inside)
+        tile = tl.where(
+            used, batch_head * tiles + blocks * split + (columns % split)[None, :], part.batch_heads * tiles
+        )
+        tl.store(tile_of + (batch_head * tokens + rows)[:, None] * slots + columns[None, :], tile, inside)
 
 
 @triton.jit
-def find_piece(pairs: Pairs, part: Part, cfg: tl.constexpr) -> Piece:
+def find_piece(pairs: Pairs, part: TokenPart, cfg: tl.constexpr) -> Piece:
     """Returns the program's piece. The sorted pairs are cut at each tile's start, and at each multiple of `cfg.CUT`."""
-    program, tiles = tl.program_id(0), part.units * part.tiles
+    program, tiles = tl.program_id(0), part.batch_heads * part.tiles
     at_multiple = program >= tiles
     multiple = (program - tiles) * cfg.CUT
     tile = tl.where(at_multiple, tl.load(pairs.sorted_tiles + multiple, at_multiple, other=0).to(tl.int32), program)
@@ -103,19 +105,21 @@ def find_piece(pairs: Pairs, part: Part, cfg: tl.constexpr) -> Piece:
 
 
 @triton.jit
-def tile_keys(tile: tl.tensor, pairs: Pairs, part: Part, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
+def tile_keys(tile: tl.tensor, pairs: Pairs, part: TokenPart, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Returns the sample, the key head and the keys of a tile."""
     tiles = part.tiles
-    unit = part.first_unit + tile // tiles
-    batch = unit // part.key_heads
+    batch_head = part.first_batch_head + tile // tiles
+    batch = batch_head // part.key_heads
     keys = tl.load(
         pairs.key_order + (batch.to(tl.int64) * tiles + tile % tiles) * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
     )
-    return batch, unit % part.key_heads, keys
+    return batch, batch_head % part.key_heads, keys
 
 
 @triton.jit
-def piece_rows(piece: Piece, first: tl.tensor, pairs: Pairs, part: Part, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
+def piece_rows(
+    piece: Piece, first: tl.tensor, pairs: Pairs, part: TokenPart, cfg: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """Returns which rows of a step exist, their tokens, their heads in the group, and their partial results' rows."""
     rows = first + tl.arange(0, cfg.BLOCK_M)
     live = rows < piece.end
@@ -125,7 +129,7 @@ def piece_rows(piece: Piece, first: tl.tensor, pairs: Pairs, part: Part, cfg: tl
 
 
 @triton.jit
-def sees(queries: tl.tensor, keys: tl.tensor, part: Part, cfg: tl.constexpr) -> tl.tensor:
+def sees(queries: tl.tensor, keys: tl.tensor, part: TokenPart, cfg: tl.constexpr) -> tl.tensor:
     seen = keys >= 0
     if cfg.CAUSAL:
         seen &= keys <= queries + (part.keys - part.queries)
@@ -133,14 +137,14 @@ def sees(queries: tl.tensor, keys: tl.tensor, part: Part, cfg: tl.constexpr) -> 
 
 
 @triton.jit
-def merged_rows(part: Part, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
+def merged_rows(part: TokenPart, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Returns a merging program's sample, and whether each row exists, its token, its query head and its first pair."""
     count = part.tokens * cfg.GROUP
-    unit = tl.program_id(0) // tl.cdiv(count, MERGE_ROWS)
+    batch_head = tl.program_id(0) // tl.cdiv(count, MERGE_ROWS)
     rows = tl.program_id(0) % tl.cdiv(count, MERGE_ROWS) * MERGE_ROWS + tl.arange(0, MERGE_ROWS)
-    whole, key_heads = part.first_unit + unit, part.key_heads
+    whole, key_heads = part.first_batch_head + batch_head, part.key_heads
     tokens, heads = part.first_token + rows // cfg.GROUP, whole % key_heads * cfg.GROUP + rows % cfg.GROUP
-    pair = (unit * part.tokens + rows // cfg.GROUP).to(tl.int64) * part.slots
+    pair = (batch_head * part.tokens + rows // cfg.GROUP).to(tl.int64) * part.slots
     return whole // key_heads, rows < count, tokens, heads, pair
 
 
@@ -168,14 +172,16 @@ def partition(kind: Pass, q: Tensor, v: Tensor, layout: Tokens, softmax: Softmax
         SOFTCAP=False,
         QUANT_BLOCK=0,
     )
-    units, tokens = (cdiv(n, cdiv(n, max(1, m))) for n, m in ((batch * v.shape[2], most // length), (length, most)))
-    return Partition(tiles, cfg, slots, units, tokens, cut)
+    batch_heads, tokens = (
+        cdiv(n, cdiv(n, max(1, m))) for n, m in ((batch * v.shape[2], most // length), (length, most))
+    )
+    return Partition(tiles, cfg, slots, batch_heads, tokens, cut)
 
 
 class SortedPart(NamedTuple):
     """A part with its sorted pairs, and the programs of each kind of kernel that works on it."""
 
-    part: Part
+    part: TokenPart
     pairs: Pairs
     tiles: int
     pieces: int
@@ -192,19 +198,22 @@ def sorted_parts(plan: Plan, q: Tensor, v: Tensor, layout: Tokens, cuts: Partiti
     """Yields each part, after adding the steps that sort its pairs."""
     batch, key_heads, length, top = layout.chosen.shape
     tiles, device = layout.key_order.shape[1] // cuts.tiles.block_n, plan.target.device
-    count = cuts.units * tiles + 1
+    count = cuts.batch_heads * tiles + 1
     # Short numbers halve the passes of the radix sort.
     kind = torch.int16 if count <= 2**15 else torch.int32
     with plan.once():
         numbers = plan.compute((count,), kind, lambda: torch.arange(count, dtype=kind, device=device))
-    for first_unit in range(0, batch * key_heads, cuts.units):
+    for first_batch_head in range(0, batch * key_heads, cuts.batch_heads):
         for first_token in range(0, length, cuts.tokens):
-            units, tokens = min(cuts.units, batch * key_heads - first_unit), min(cuts.tokens, length - first_token)
-            part = Part(first_unit, units, first_token, tokens, cuts.slots, tiles, key_heads, length, v.shape[1])
-            size = units * tokens * cuts.slots
+            batch_heads = min(cuts.batch_heads, batch * key_heads - first_batch_head)
+            tokens = min(cuts.tokens, length - first_token)
+            part = TokenPart(
+                first_batch_head, batch_heads, first_token, tokens, cuts.slots, tiles, key_heads, length, v.shape[1]
+            )
+            size = batch_heads * tokens * cuts.slots
             tile_of, sorted_tiles, sorted_pairs = (plan.empty((size,), own) for own in (kind, kind, torch.int64))
             pairs = Pairs(tile_of, sorted_tiles, sorted_pairs, plan.empty((count,), torch.int32), layout.key_order)
-            launch(plan, _tile_kernel, units * cdiv(tokens, _TOKENS.value), layout.chosen, top, tile_of, part)
+            launch(plan, _tile_kernel, batch_heads * cdiv(tokens, _TOKENS.value), layout.chosen, top, tile_of, part)
             plan.call(_sort, pairs, numbers)
-            merges = units * cdiv(tokens * q.shape[2] // key_heads, MERGE_ROWS.value)
-            yield SortedPart(part, pairs, units * tiles, units * tiles + cdiv(size, cuts.cut), merges)
+            merges = batch_heads * cdiv(tokens * q.shape[2] // key_heads, MERGE_ROWS.value)
+            yield SortedPart(part, pairs, batch_heads * tiles, batch_heads * tiles + cdiv(size, cuts.cut), merges)

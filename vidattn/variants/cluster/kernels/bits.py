@@ -13,7 +13,7 @@ from vidattn.core.order import cdiv
 _ROWS, _BYTES = tl.constexpr(16), tl.constexpr(32)  # in one step
 
 
-class _Sizes(NamedTuple):
+class _MaskSizes(NamedTuple):
     heads: int  # of all samples of the bits
     rows: int  # of the mask
     columns: int
@@ -22,7 +22,7 @@ class _Sizes(NamedTuple):
 
 
 @triton.jit
-def _bits_kernel(keep: tl.tensor, bits: tl.tensor, sizes: _Sizes, packs: tl.constexpr) -> None:
+def _bits_kernel(keep: tl.tensor, bits: tl.tensor, sizes: _MaskSizes, packs: tl.constexpr) -> None:
     tiles, width = tl.cdiv(sizes.rows, _ROWS), tl.cdiv(sizes.video_columns, 8)
     head, rows = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * _ROWS + tl.arange(0, _ROWS)
     keep += ((head * sizes.rows + rows) * sizes.columns)[:, None]
@@ -41,7 +41,7 @@ def _bits_kernel(keep: tl.tensor, bits: tl.tensor, sizes: _Sizes, packs: tl.cons
 
 
 def _launch(plan: Plan, keep: Tensor, columns: int, bits: Tensor, packs: bool) -> None:
-    sizes = _Sizes(bits.shape[:2].numel(), keep.shape[2], keep.shape[3], bits.shape[2], columns)
+    sizes = _MaskSizes(bits.shape[:2].numel(), keep.shape[2], keep.shape[3], bits.shape[2], columns)
     launch(plan, _bits_kernel, keep.shape[:2].numel() * cdiv(sizes.rows, _ROWS.value), keep, bits, sizes, packs)
 
 

@@ -23,7 +23,7 @@ _PROGRAMS = 512  # about as many as a large GPU runs at one time
 _MAX_PARTS = tl.constexpr(_PROGRAMS)
 
 
-class _Budget(NamedTuple):
+class _BudgetArguments(NamedTuple):
     scores: Any
     stride: int  # of a head
     size: int
@@ -35,7 +35,7 @@ class _Budget(NamedTuple):
     mantissas: Any  # each part's own histogram of those
 
 
-class _Part(NamedTuple):
+class _ScorePart(NamedTuple):
     head: Any
     number: Any
     first: Any  # within the head
@@ -51,15 +51,15 @@ def load_chunk(scores: tl.tensor, size: tl.tensor, first: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _own_part(budget: _Budget) -> _Part:
+def _own_part(budget: _BudgetArguments) -> _ScorePart:
     head, number = (tl.program_id(0) // budget.parts).to(tl.int64), tl.program_id(0) % budget.parts
     first = (number * budget.part_chunks).to(tl.int64) * _CHUNK
     size = tl.minimum(budget.size - first, budget.part_chunks * _CHUNK).to(tl.int32)
-    return _Part(head, number, first, size, budget.scores + head * budget.stride + first)
+    return _ScorePart(head, number, first, size, budget.scores + head * budget.stride + first)
 
 
 @triton.jit
-def _totals(budget: _Budget, part: _Part, first: tl.constexpr, bins: tl.constexpr) -> tl.tensor:
+def _totals(budget: _BudgetArguments, part: _ScorePart, first: tl.constexpr, bins: tl.constexpr) -> tl.tensor:
     return budget.totals + part.head * (_EXPONENTS + _MANTISSAS) + first + tl.arange(0, bins)
 
 
@@ -72,13 +72,13 @@ def _choose_digit(histogram: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, t
 
 
 @triton.jit
-def _choose_exponent(budget: _Budget, part: _Part) -> tuple[tl.tensor, tl.tensor]:
+def _choose_exponent(budget: _BudgetArguments, part: _ScorePart) -> tuple[tl.tensor, tl.tensor]:
     wanted = budget.pairs if budget.head_pairs is None else tl.load(budget.head_pairs + part.head)
     return _choose_digit(tl.load(_totals(budget, part, 0, _EXPONENTS)), wanted)
 
 
 @triton.jit
-def _count_exponents_kernel(budget: _Budget) -> None:
+def _count_exponents_kernel(budget: _BudgetArguments) -> None:
     part, counts = _own_part(budget), tl.zeros([_EXPONENTS], tl.int32)
     for first in range(0, part.size, _CHUNK):
         counts += tl.histogram(load_chunk(part.scores, part.size, first) >> 7, _EXPONENTS)
@@ -86,7 +86,7 @@ def _count_exponents_kernel(budget: _Budget) -> None:
 
 
 @triton.jit
-def _count_mantissas_kernel(budget: _Budget) -> None:
+def _count_mantissas_kernel(budget: _BudgetArguments) -> None:
     part, counts = _own_part(budget), tl.zeros([_MANTISSAS], tl.int32)
     exponent = _choose_exponent(budget, part)[0]
     for first in range(0, part.size, _CHUNK):
@@ -97,7 +97,7 @@ def _count_mantissas_kernel(budget: _Budget) -> None:
 
 
 @triton.jit
-def _keep_best_kernel(budget: _Budget, keep: tl.tensor) -> None:
+def _keep_best_kernel(budget: _BudgetArguments, keep: tl.tensor) -> None:
     part = _own_part(budget)
     exponent, wanted = _choose_exponent(budget, part)
     mantissa, wanted = _choose_digit(tl.load(_totals(budget, part, _EXPONENTS, _MANTISSAS)), wanted)
@@ -130,7 +130,9 @@ def keep_best(plan: Plan, scores: Tensor, count: int | Tensor, keep: Tensor) -> 
     totals = plan.zeros((heads, _EXPONENTS.value + _MANTISSAS.value), torch.int64)
     mantissas = plan.empty((heads, parts, _MANTISSAS.value), torch.int32)
     pairs, head_pairs = (0, count) if isinstance(count, Tensor) else (count, None)
-    budget = _Budget(scores, head_stride(scores), size, parts, part_chunks, pairs, head_pairs, totals, mantissas)
+    budget = _BudgetArguments(
+        scores, head_stride(scores), size, parts, part_chunks, pairs, head_pairs, totals, mantissas
+    )
     launch(plan, _count_exponents_kernel, heads * parts, budget, num_warps=8)
     launch(plan, _count_mantissas_kernel, heads * parts, budget, num_warps=8)
     launch(plan, _keep_best_kernel, heads * parts, budget, keep, num_warps=8)

@@ -20,7 +20,7 @@ _LEAF, _PARTS = tl.constexpr(LEAF), tl.constexpr(KEY_BLOCK // LEAF)
 _VARIANCE_FLOOR, _VALUE_FLOOR = tl.constexpr(constants.VARIANCE_FLOOR), tl.constexpr(constants.VALUE_FLOOR)
 
 
-class _Layout(NamedTuple):
+class _KeyGroups(NamedTuple):
     order: Any
     occupancy: Occupancy
     heads: int
@@ -28,14 +28,14 @@ class _Layout(NamedTuple):
     blocks: int  # the programs for each head
 
 
-class _Mask(NamedTuple):
+class _KeyMask(NamedTuple):
     data: Any
     batch: int
     token: int
 
 
 @triton.jit
-def _locate(layout: _Layout) -> tuple[tl.tensor, ...]:
+def _locate(layout: _KeyGroups) -> tuple[tl.tensor, ...]:
     """Returns a program's sample, head, row in a table [B, Hk, ...] and block."""
     # Heads run fastest: programs that run together then write neighbouring bytes of the same tokens.
     program = tl.program_id(0).to(tl.int64)
@@ -62,8 +62,8 @@ def _vector(x: Rows, batch: tl.tensor, head: tl.tensor, row: tl.tensor, dims: tl
 def _centroids_kernel(
     k: Rows,
     v: Rows,
-    mask: _Mask,
-    layout: _Layout,
+    mask: _KeyMask,
+    layout: _KeyGroups,
     query: MeanQuery,
     scale: tl.tensor,
     k_rows: Rows,
@@ -116,7 +116,7 @@ def _key_grads_kernel(
     k_row_grads: Rows,
     v_row_grads: Rows,
     bias_grad: tl.tensor,
-    layout: _Layout,
+    layout: _KeyGroups,
     means: tl.tensor,
     scale: tl.tensor,
     k_grad: Rows,
@@ -169,8 +169,8 @@ def make_centroids(
 ) -> None:
     (batch, heads, groups), blocks = into.bias.shape, into.k.shape[2] // _PARTS.value
     mask_batch, mask_token = (0, 0) if mask is None else mask.stride()
-    layout = _Layout(keys.order, keys.occupancy, heads, groups, blocks)
-    sources = rows_of(keys.k), rows_of(keys.v), _Mask(mask, mask_batch, mask_token), layout, query, scale
+    layout = _KeyGroups(keys.order, keys.occupancy, heads, groups, blocks)
+    sources = rows_of(keys.k), rows_of(keys.v), _KeyMask(mask, mask_batch, mask_token), layout, query, scale
     results = *map(_by_head, (keys.k_rows, keys.v_rows, into.k, into.v)), into.bias, into.risk
     warps = 2 if max(keys.k.shape[3], keys.v.shape[3]) <= 128 else 4
     launch(
@@ -189,7 +189,7 @@ def key_grads(
     plan: Plan, grads: Keys, rows: tuple[Tensor, Tensor], bias_grad: Tensor, mean: Tensor, scale: float
 ) -> Tensor:
     batch, heads, blocks = grads.occupancy.counts.shape
-    layout = _Layout(grads.order, grads.occupancy, heads, bias_grad.shape[2], blocks)
+    layout = _KeyGroups(grads.order, grads.occupancy, heads, bias_grad.shape[2], blocks)
     by_block = plan.empty((batch, heads, blocks, mean.shape[2]), torch.float32)
     sources = *map(_by_head, (*rows, grads.k_rows, grads.v_rows)), bias_grad, layout, mean
     results = rows_of(grads.k), rows_of(grads.v), by_block

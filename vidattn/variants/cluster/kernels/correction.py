@@ -23,7 +23,7 @@ _SUM_ROWS, _TRUST_ROWS, _APPLY_ROWS = map(tl.constexpr, (64, 32, 64))
 _TRUST_PARTS, _PIVOT = tl.constexpr(correction.EXACT_ROWS // _TRUST_ROWS.value), tl.constexpr(tree.FEATURES)
 
 
-class _Probes(NamedTuple):
+class _ExactRows(NamedTuple):
     """The rows that the regression is fitted on."""
 
     rows: Any
@@ -55,10 +55,16 @@ def _kept(x: tl.tensor, usable: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_probes(
-    out: Rows, exact: Rows, probes: _Probes, unit: tl.tensor, places: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
+    out: Rows,
+    exact: Rows,
+    probes: _ExactRows,
+    batch_head: tl.tensor,
+    places: tl.tensor,
+    columns: tl.tensor,
+    cfg: tl.constexpr,
 ) -> tuple[Any, ...]:
     """Returns 1 for the usable of some rows, their sparse output, and these columns of it and of its error."""
-    batch, head, dims = unit // probes.heads, unit % probes.heads, tl.arange(0, cfg.BLOCK_D)
+    batch, head, dims = batch_head // probes.heads, batch_head % probes.heads, tl.arange(0, cfg.BLOCK_D)
     tokens, usable = tl.load(probes.rows + places), places < _ROWS
     if probes.mask is not None:
         usable = tl.load(probes.mask + batch * probes.mask_batch + tokens * probes.mask_token) != 0
@@ -72,10 +78,11 @@ def _load_probes(
 
 
 @triton.jit
-def _products_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.constexpr) -> None:
+def _products_kernel(out: Rows, exact: Rows, probes: _ExactRows, fit: _Fit, cfg: tl.constexpr) -> None:
     """Fills some columns of one head's Gram matrix, and the same ones of its right side."""
     parts: tl.constexpr = cfg.BLOCK_D // cfg.BLOCK_N
-    unit, dims, within = (tl.program_id(0) // parts).to(tl.int64), tl.arange(0, cfg.BLOCK_D), tl.arange(0, _SUM_ROWS)
+    batch_head = (tl.program_id(0) // parts).to(tl.int64)
+    dims, within = tl.arange(0, cfg.BLOCK_D), tl.arange(0, _SUM_ROWS)
     columns = tl.program_id(0) % parts * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
     sums, squares = tl.zeros([_SUM_ROWS, cfg.BLOCK_D], tl.float32), tl.zeros([_SUM_ROWS, cfg.BLOCK_D], tl.float32)
     own_sums, error_sums = (
@@ -84,23 +91,27 @@ def _products_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl
     )
     counts = tl.zeros([_SUM_ROWS, 1], tl.float32)
     for first in range(0, _ROWS, _SUM_ROWS):
-        usable, found, own_found, own_errors = _load_probes(out, exact, probes, unit, first + within, columns, cfg)
+        usable, found, own_found, own_errors = _load_probes(
+            out, exact, probes, batch_head, first + within, columns, cfg
+        )
         sums, squares, counts = sums + found, squares + found * found, counts + usable
         own_sums, error_sums = own_sums + own_found, error_sums + own_errors
     count = tl.maximum(tl.sum(counts), 1.0)
     mean, own_mean = tl.sum(sums, 0) / count, tl.sum(own_sums, 0) / count
     floor = _NOISE * tl.sum(squares) / cfg.HEAD_DIM + 1e-20
-    tl.store(fit.means + unit * 2 * cfg.BLOCK_D + columns, own_mean)
-    tl.store(fit.means + (unit * 2 + 1) * cfg.BLOCK_D + columns, tl.sum(error_sums, 0) / count)
-    tl.store(fit.counts + unit, count)
+    tl.store(fit.means + batch_head * 2 * cfg.BLOCK_D + columns, own_mean)
+    tl.store(fit.means + (batch_head * 2 + 1) * cfg.BLOCK_D + columns, tl.sum(error_sums, 0) / count)
+    tl.store(fit.counts + batch_head, count)
 
     gram, right = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32), tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
     for first in range(0, _ROWS, _SUM_ROWS):
-        usable, found, own_found, own_errors = _load_probes(out, exact, probes, unit, first + within, columns, cfg)
+        usable, found, own_found, own_errors = _load_probes(
+            out, exact, probes, batch_head, first + within, columns, cfg
+        )
         centred = ((found - mean[None, :]) * usable).T
         gram = tl.dot(centred, own_found - own_mean[None, :], gram, input_precision=cfg.FP32_PRECISION)
         right = tl.dot(centred, own_errors, right, input_precision=cfg.FP32_PRECISION)
-    places = fit.system + (unit * 2 * cfg.BLOCK_D + dims)[:, None] * cfg.BLOCK_D + columns[None, :]
+    places = fit.system + (batch_head * 2 * cfg.BLOCK_D + dims)[:, None] * cfg.BLOCK_D + columns[None, :]
     tl.store(places, tl.where(dims[:, None] == columns[None, :], gram * (1.0 + _RIDGE) + floor, gram))
     tl.store(places + cfg.BLOCK_D * cfg.BLOCK_D, right)
 
@@ -109,8 +120,8 @@ def _products_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl
 def _solve_kernel(fit: _Fit, cfg: tl.constexpr) -> None:
     """Solves one head's system in place, by Gauss-Jordan elimination in blocks. A Gram matrix needs no pivoting."""
     size: tl.constexpr = cfg.BLOCK_D
-    unit, dims = tl.program_id(0).to(tl.int64), tl.arange(0, size)
-    gram = fit.system + unit * 2 * size * size
+    batch_head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, size)
+    gram = fit.system + batch_head * 2 * size * size
     for first in range(0, size, _PIVOT):
         own, is_own = first + tl.arange(0, _PIVOT), dims // _PIVOT == first // _PIVOT
         root = whitening(tl.load(gram + own[:, None] * size + own[None, :]), tl.load(gram + own * (size + 1)))
@@ -130,28 +141,33 @@ def _solve_kernel(fit: _Fit, cfg: tl.constexpr) -> None:
         tl.debug_barrier()
     places = dims[:, None] * size + dims[None, :]
     weights = tl.load(gram + size * size + places).to(fit.weights.dtype.element_ty)
-    tl.store(fit.weights + unit * size * size + places, weights)
-    mean, mean_error = tl.load(fit.means + unit * 2 * size + dims), tl.load(fit.means + (unit * 2 + 1) * size + dims)
-    tl.store(fit.offsets + unit * size + dims, mean_error - tl.sum(mean[:, None] * weights.to(tl.float32), 0))
+    tl.store(fit.weights + batch_head * size * size + places, weights)
+    mean = tl.load(fit.means + batch_head * 2 * size + dims)
+    mean_error = tl.load(fit.means + (batch_head * 2 + 1) * size + dims)
+    tl.store(fit.offsets + batch_head * size + dims, mean_error - tl.sum(mean[:, None] * weights.to(tl.float32), 0))
 
 
 @triton.jit
-def _trial_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.constexpr) -> None:
+def _trial_kernel(out: Rows, exact: Rows, probes: _ExactRows, fit: _Fit, cfg: tl.constexpr) -> None:
     """Predicts the errors of some of a head's rows, each as if the fit had been made without it."""
     size: tl.constexpr = cfg.BLOCK_D
-    unit, dims = (tl.program_id(0) // _TRUST_PARTS).to(tl.int64), tl.arange(0, size)
+    batch_head, dims = (tl.program_id(0) // _TRUST_PARTS).to(tl.int64), tl.arange(0, size)
     places = tl.program_id(0) % _TRUST_PARTS * _TRUST_ROWS + tl.arange(0, _TRUST_ROWS)
-    means, tokens = fit.means + unit * 2 * size, tl.load(probes.rows + places)
-    usable, found, _, errors = _load_probes(out, exact, probes, unit, places, dims, cfg)
+    means, tokens = fit.means + batch_head * 2 * size, tl.load(probes.rows + places)
+    usable, found, _, errors = _load_probes(out, exact, probes, batch_head, places, dims, cfg)
     predicted, spread = tl.zeros_like(found), tl.zeros_like(found)
     for first in range(0, size, cfg.BLOCK_N):
         inner = first + tl.arange(0, cfg.BLOCK_N)
-        part = load_rows(out, unit // probes.heads, unit % probes.heads, tokens, tokens >= 0, inner, cfg.HEAD_DIM)
+        part = load_rows(
+            out, batch_head // probes.heads, batch_head % probes.heads, tokens, tokens >= 0, inner, cfg.HEAD_DIM
+        )
         part = _kept(part.to(tl.float32) - tl.load(means + inner)[None, :], usable)
-        inverse = fit.system + (unit * 2 * size + inner)[:, None] * size + dims[None, :]
+        inverse = fit.system + (batch_head * 2 * size + inner)[:, None] * size + dims[None, :]
         spread = tl.dot(part, tl.load(inverse), spread, input_precision=cfg.FP32_PRECISION)
         predicted = tl.dot(part, tl.load(inverse + size * size), predicted, input_precision=cfg.FP32_PRECISION)
-    leverage = 1.0 / tl.load(fit.counts + unit) + tl.sum(spread * (found - tl.load(means + dims)[None, :]), 1)[:, None]
+    leverage = (
+        1.0 / tl.load(fit.counts + batch_head) + tl.sum(spread * (found - tl.load(means + dims)[None, :]), 1)[:, None]
+    )
     predicted += tl.load(means + size + dims)[None, :]
     left_out = usable * (predicted - leverage * errors) / tl.maximum(1.0 - leverage, _MIN_REST)
     tl.store(fit.trials + 2 * tl.program_id(0), tl.sum(left_out * errors))
@@ -162,9 +178,9 @@ def _trial_kernel(out: Rows, exact: Rows, probes: _Probes, fit: _Fit, cfg: tl.co
 def _apply_kernel(video: Rows, fit: _Fit, length: tl.tensor, heads: tl.tensor, cfg: tl.constexpr) -> None:
     program, tiles, dims = tl.program_id(0).to(tl.int64), tl.cdiv(length, _APPLY_ROWS), tl.arange(0, cfg.BLOCK_D)
     batch, head = program // heads // tiles, program % heads
-    unit, tokens = batch * heads + head, program // heads % tiles * _APPLY_ROWS + tl.arange(0, _APPLY_ROWS)
+    batch_head, tokens = batch * heads + head, program // heads % tiles * _APPLY_ROWS + tl.arange(0, _APPLY_ROWS)
     parts = tl.arange(0, 16)
-    trials = fit.trials + 2 * (unit * _TRUST_PARTS + parts)
+    trials = fit.trials + 2 * (batch_head * _TRUST_PARTS + parts)
     agreement, size = (
         tl.load(trials, parts < _TRUST_PARTS, other=0.0),
         tl.load(trials + 1, parts < _TRUST_PARTS, other=0.0),
@@ -174,9 +190,10 @@ def _apply_kernel(video: Rows, fit: _Fit, length: tl.tensor, heads: tl.tensor, c
     for first in range(0, cfg.BLOCK_D, cfg.BLOCK_K):
         inner = first + tl.arange(0, cfg.BLOCK_K)
         rows = load_rows(video, batch, head, tokens, tokens < length, inner, cfg.HEAD_DIM)
-        part = tl.load(fit.weights + (unit * cfg.BLOCK_D + inner)[:, None] * cfg.BLOCK_D + dims[None, :])
+        part = tl.load(fit.weights + (batch_head * cfg.BLOCK_D + inner)[:, None] * cfg.BLOCK_D + dims[None, :])
         acc = tl.dot(rows, part, acc, input_precision=cfg.INPUT_PRECISION)
-    acc = (trust * (acc + tl.load(fit.offsets + unit * cfg.BLOCK_D + dims)[None, :])).to(video.data.dtype.element_ty)
+    acc += tl.load(fit.offsets + batch_head * cfg.BLOCK_D + dims)[None, :]
+    acc = (trust * acc).to(video.data.dtype.element_ty)
     found = load_rows(video, batch, head, tokens, tokens < length, dims, cfg.HEAD_DIM)
     tl.debug_barrier()  # The rows are overwritten where they lie.
     store_rows(
@@ -186,20 +203,21 @@ def _apply_kernel(video: Rows, fit: _Fit, length: tl.tensor, heads: tl.tensor, c
 
 def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, query_mask: Tensor | None) -> None:
     batch, _, heads, size = out.shape
-    units, width, item_size = batch * heads, padded_head_dim(size), out.element_size()
+    batch_heads, width, item_size = batch * heads, padded_head_dim(size), out.element_size()
     columns, depth = min(width, 32), min(width, 128 if item_size == 2 else 32)
     precisions = {"INPUT_PRECISION": dot_precision(item_size), "FP32_PRECISION": dot_precision(4)}
     cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_N=columns, BLOCK_K=depth, **precisions)
 
     def table(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return plan.empty((units, *shape), dtype)
+        return plan.empty((batch_heads, *shape), dtype)
 
     weights = table(width, width, dtype=out.dtype)
     fit = _Fit(table(2, width, width), table(2, width), table(), weights, table(width), table(_TRUST_PARTS.value, 2))
     mask_batch, mask_token = (0, 0) if query_mask is None else query_mask.stride()
-    probes = rows_of(out), rows_of(exact), _Probes(rows, query_mask, mask_batch, mask_token, heads)
-    launch(plan, _products_kernel, units * width // columns, *probes, fit, cfg, num_warps=8, num_stages=1)
-    launch(plan, _solve_kernel, units, fit, cfg, num_warps=8, num_stages=1)
-    launch(plan, _trial_kernel, units * _TRUST_PARTS.value, *probes, fit, cfg, num_warps=8, num_stages=1)
-    video, programs = rows_of(out.narrow(1, grid.start, grid.tokens)), units * cdiv(grid.tokens, _APPLY_ROWS.value)
+    probes = rows_of(out), rows_of(exact), _ExactRows(rows, query_mask, mask_batch, mask_token, heads)
+    launch(plan, _products_kernel, batch_heads * width // columns, *probes, fit, cfg, num_warps=8, num_stages=1)
+    launch(plan, _solve_kernel, batch_heads, fit, cfg, num_warps=8, num_stages=1)
+    launch(plan, _trial_kernel, batch_heads * _TRUST_PARTS.value, *probes, fit, cfg, num_warps=8, num_stages=1)
+    video = rows_of(out.narrow(1, grid.start, grid.tokens))
+    programs = batch_heads * cdiv(grid.tokens, _APPLY_ROWS.value)
     launch(plan, _apply_kernel, programs, video, fit, grid.tokens, heads, cfg, num_warps=4, num_stages=1)

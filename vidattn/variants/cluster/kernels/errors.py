@@ -19,14 +19,14 @@ from vidattn.backends.triton.softmax import LOG2_E
 from vidattn.backends.triton.tiles import Tiles, padded_head_dim, tiles_for
 from vidattn.variants.cluster.centroids import KEY_BLOCK
 from vidattn.variants.cluster.kernels.budget import head_stride
-from vidattn.variants.cluster.probes import CHANNELS, LADDER, Probes, Trial
+from vidattn.variants.cluster.probes import CHANNELS, LADDER, BudgetTrial, ProbeQueries
 from vidattn.variants.cluster.tree import LEAF
 
 _LEVELS, _CHANNELS = tl.constexpr(len(LADDER)), tl.constexpr(CHANNELS)
 _KEY_BLOCK, _LEAF, _GROUPS = map(tl.constexpr, (KEY_BLOCK, LEAF, 16))
 
 
-class _Tables(NamedTuple):
+class _ErrorTables(NamedTuple):
     query_order: Any
     key_valid: Any
     key_counts: Any
@@ -35,7 +35,7 @@ class _Tables(NamedTuple):
     bias: Any  # None without fill
 
 
-class _Sizes(NamedTuple):
+class _ErrorSizes(NamedTuple):
     heads: int
     group: int  # query heads for each key head
     draws: int
@@ -104,9 +104,9 @@ def _errors_kernel(
     v: Rows,
     k_centroids: Rows,
     v_centroids: Rows,
-    probes: Probes,
-    tables: _Tables,
-    sizes: _Sizes,
+    probes: ProbeQueries,
+    tables: _ErrorTables,
+    sizes: _ErrorSizes,
     scale: tl.tensor,
     squares: tl.tensor,
     cfg: tl.constexpr,
@@ -173,7 +173,9 @@ def _tiles(q: Tensor) -> Tiles:
     return tiles._replace(block_m=min(tiles.block_m, 64), num_warps=4)
 
 
-def measure_errors(plan: Plan, trial: Trial, probes: Probes, limits: Tensor, scale: float, into: Tensor) -> None:
+def measure_errors(
+    plan: Plan, trial: BudgetTrial, probes: ProbeQueries, limits: Tensor, scale: float, into: Tensor
+) -> None:
     (q, k, v, centroids, scores, layout), (batch, heads, draws, parts) = trial, probes.slots.shape
     tiles, bias = _tiles(q), centroids.bias if layout.fill_group else None
     cfg = kernel_config(
@@ -186,8 +188,8 @@ def measure_errors(plan: Plan, trial: Trial, probes: Probes, limits: Tensor, sca
         INPUT_PRECISION=dot_precision(q.element_size()),
     )
     rows = rows_of(q), *(rows_of(x.transpose(1, 2)) for x in (k, v, centroids.k, centroids.v))
-    tables = _Tables(layout.query_order, layout.occupancy.valid, layout.occupancy.counts, scores, limits, bias)
+    tables = _ErrorTables(layout.query_order, layout.occupancy.valid, layout.occupancy.counts, scores, limits, bias)
     queries = layout.query_block, layout.query_order.shape[2]
-    sizes = _Sizes(heads, heads // k.shape[1], draws, *queries, scores.shape[3], head_stride(scores))
+    sizes = _ErrorSizes(heads, heads // k.shape[1], draws, *queries, scores.shape[3], head_stride(scores))
     arguments = *rows, probes, tables, sizes, scale * math.log2(math.e), into, cfg
     launch(plan, _errors_kernel, batch * heads * parts * draws // tiles.block_m, *arguments, **tiles.options)

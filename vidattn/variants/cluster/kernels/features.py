@@ -42,11 +42,11 @@ def whitening(gram: tl.tensor, diagonal: tl.tensor) -> tl.tensor:
 def _directions_kernel(covariances: tl.tensor, first_map: tl.tensor, maps: tl.tensor, cfg: tl.constexpr) -> None:
     size: tl.constexpr = cfg.HEAD_DIM
     dims, features = tl.arange(0, cfg.BLOCK_D)[:, None], tl.arange(0, _FEATURES)
-    unit, within = tl.program_id(0).to(tl.int64), dims * _FEATURES + features[None, :]
+    batch_head, within = tl.program_id(0).to(tl.int64), dims * _FEATURES + features[None, :]
     basis = tl.load(first_map + within, dims < size, other=0.0)
-    partner = maps + (2 * tl.num_programs(0) + unit) * size * _FEATURES + within
+    partner = maps + (2 * tl.num_programs(0) + batch_head) * size * _FEATURES + within
     for turn in range(_TURNS + 1):
-        matrix = (1 - turn % 2) * tl.num_programs(0) + unit
+        matrix = (1 - turn % 2) * tl.num_programs(0) + batch_head
         covariance, own = covariances + matrix * size * size, maps + matrix * size * _FEATURES
         tl.store(own + within, basis, dims < size)
         tl.debug_barrier()

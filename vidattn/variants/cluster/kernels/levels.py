@@ -8,7 +8,7 @@ from vidattn.backends.plan import Plan
 from vidattn.backends.triton.launch import launch
 from vidattn.variants.cluster.centroids import LAST, SCORE_CHUNK
 from vidattn.variants.cluster.kernels.budget import head_stride, load_chunk
-from vidattn.variants.cluster.probes import LADDER, PROBE_TILE, SCORE_SAMPLE, Levels, Target
+from vidattn.variants.cluster.probes import LADDER, PROBE_TILE, SCORE_SAMPLE, ErrorTarget, Levels
 
 _LADDER, _LEVELS, _WHOLE = tl.constexpr(LADDER), tl.constexpr(len(LADDER)), tl.constexpr(LADDER[-1])
 _LAST, _CHUNK, _SAMPLE, _TILE = map(tl.constexpr, (LAST, SCORE_CHUNK, SCORE_SAMPLE, PROBE_TILE))
@@ -57,7 +57,7 @@ def _at(x: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _interpolate_kernel(
-    squares: tl.tensor, probes: tl.tensor, counts: tl.tensor, target: Target, into: tl.tensor
+    squares: tl.tensor, probes: tl.tensor, counts: tl.tensor, target: ErrorTarget, into: tl.tensor
 ) -> None:
     row, levels = tl.program_id(0).to(tl.int64), tl.arange(0, _LEVELS)
     sums = tl.zeros([_TILE, _LEVELS], tl.float32)
@@ -83,5 +83,5 @@ def make_levels(plan: Plan, scores: Tensor, drawn: Tensor, context: int, into: L
     launch(plan, _levels_kernel, into.limits.numel(), *arguments, num_warps=16)
 
 
-def interpolate_counts(plan: Plan, squares: Tensor, counts: Tensor, target: Target, into: Tensor) -> None:
+def interpolate_counts(plan: Plan, squares: Tensor, counts: Tensor, target: ErrorTarget, into: Tensor) -> None:
     launch(plan, _interpolate_kernel, into.numel(), squares, squares.shape[2] * squares.shape[3], counts, target, into)

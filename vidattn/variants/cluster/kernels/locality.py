@@ -21,7 +21,7 @@ _MIN_SHARE, _MIN_RATIO, _FEATURES = map(tl.constexpr, (locality.MIN_SHARE, local
 _COPIED = tl.constexpr(4096)  # tokens in one step
 
 
-class _Order(NamedTuple):
+class _OrderRows(NamedTuple):
     slots: Any  # int32 [B * H, size]
     size: int
     start: int
@@ -49,7 +49,7 @@ def _share(sums: tl.tensor, tile: tl.constexpr, rest_weight: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _write(order: _Order, row: tl.tensor, path: tl.tensor, tokens: tl.tensor) -> None:
+def _write(order: _OrderRows, row: tl.tensor, path: tl.tensor, tokens: tl.tensor) -> None:
     for first in range(0, tokens, _COPIED):
         slots = first + tl.arange(0, _COPIED)
         tl.store(
@@ -72,8 +72,8 @@ def _locality_kernel(
     cfg: tl.constexpr,
 ) -> None:
     size: tl.constexpr = cfg.HEAD_DIM
-    unit, within, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, _BOX), tl.arange(0, 1 + _FAR_TILES)[None, :]
-    batch, key_head, own_maps = unit // key_heads, unit % key_heads, unit * size * _FEATURES
+    batch_head, within, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, _BOX), tl.arange(0, 1 + _FAR_TILES)[None, :]
+    batch, key_head, own_maps = batch_head // key_heads, batch_head % key_heads, batch_head * size * _FEATURES
     margins, counts = tl.zeros([_BOX], tl.float32), tl.zeros([_BOX], tl.float32)
     for box in range(_BOXES):
         member = box * queries.group // _BOXES
@@ -90,8 +90,10 @@ def _locality_kernel(
             left, right = tl.zeros([_BOX, _FEATURES], tl.float32), tl.zeros([_BOX, _FEATURES], tl.float32)
             for first in tl.static_range(0, size, cfg.BLOCK_K):
                 dims = first + tl.arange(0, cfg.BLOCK_K)
-                mean = tl.load(queries.means + (unit * queries.group + member) * size + dims, dims < size, other=0.0)
-                key_mean = tl.load(keys.means + unit * size + dims, dims < size, other=0.0)
+                mean = tl.load(
+                    queries.means + (batch_head * queries.group + member) * size + dims, dims < size, other=0.0
+                )
+                key_mean = tl.load(keys.means + batch_head * size + dims, dims < size, other=0.0)
                 query = (load_rows(q, batch, head, tokens, live, dims, size) - mean[None, :]).to(tl.float16)
                 key = load_rows(k, batch, key_head, key_tokens, seen, dims, size) - key_mean[None, :]
                 common += tl.sum(key * mean[None, :], 1)
@@ -110,9 +112,9 @@ def _locality_kernel(
         live &= margin == margin
         margins, counts = margins + tl.where(live, margin, 0.0), counts + live.to(tl.float32)
     if tl.sum(margins) > tl.sum(counts) * _MIN_SHARE:
-        _write(orders[1], unit, tables.key_path, keys.tokens)
+        _write(orders[1], batch_head, tables.key_path, keys.tokens)
         for member in range(queries.group):
-            _write(orders[0], unit * queries.group + member, tables.query_path, queries.tokens)
+            _write(orders[0], batch_head * queries.group + member, tables.query_path, queries.tokens)
 
 
 def order_local_heads(
@@ -120,7 +122,7 @@ def order_local_heads(
 ) -> None:
     batch, tokens, key_heads, size = sides[1].x.shape
     inputs = [x for side in sides for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
-    orders = tuple(_Order(own.order, own.order.shape[1], own.runs.grid.start) for own in trees)
+    orders = tuple(_OrderRows(own.order, own.order.shape[1], own.runs.grid.start) for own in trees)
     cfg = kernel_config(HEAD_DIM=size, BLOCK_K=min(padded_head_dim(size), 128))
     numbers = key_heads, scale, math.log(locality.rest_weight(tokens))
     launch(

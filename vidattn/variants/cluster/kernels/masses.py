@@ -27,7 +27,7 @@ class _Groups(NamedTuple):
     risk: Any  # None asks for masses
 
 
-class _Sizes(NamedTuple):
+class _ScoreSizes(NamedTuple):
     heads: int
     group: int
     query_groups: int
@@ -46,7 +46,7 @@ def _logits(
     query: tl.tensor,
     centroids: Rows,
     keys: _Groups,
-    sizes: _Sizes,
+    sizes: _ScoreSizes,
     row: tl.tensor,
     groups: tl.tensor,
     scale: tl.tensor,
@@ -66,7 +66,7 @@ def _masses_kernel(
     centroids: Rows,
     keys: _Groups,
     table: tl.tensor,
-    sizes: _Sizes,
+    sizes: _ScoreSizes,
     scale: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
@@ -141,7 +141,7 @@ def _launch(
     own = rows_of(keys.k.transpose(1, 2)), _Groups(keys.bias, risk)
     rows, columns = table.shape[2:]
     shape = rows, columns, table.stride(0), table.stride(1)
-    sizes = _Sizes(heads, heads // key_heads, query_groups, key_groups, first_row, *shape, *video)
+    sizes = _ScoreSizes(heads, heads // key_heads, query_groups, key_groups, first_row, *shape, *video)
     arguments = (
         rows_of(queries.means.transpose(1, 2)),
         queries.sizes,

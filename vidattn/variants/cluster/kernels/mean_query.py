@@ -46,21 +46,21 @@ def _used_rows(q: Rows, sample: _Sample, row: tl.tensor, cfg: tl.constexpr) -> t
 
 @triton.jit
 def _mean_query_kernel(q: Rows, sample: _Sample, into: MeanQuery, cfg: tl.constexpr) -> None:
-    unit, dims, draws = tl.program_id(0).to(tl.int64), tl.arange(0, cfg.BLOCK_D), tl.arange(0, _DRAWS)
+    batch_head, dims, draws = tl.program_id(0).to(tl.int64), tl.arange(0, cfg.BLOCK_D), tl.arange(0, _DRAWS)
     sums, count = tl.zeros([cfg.BLOCK_D], tl.float32), 0.0
     for member in range(sample.group):
-        x, used = _used_rows(q, sample, unit * sample.group + member, cfg)
+        x, used = _used_rows(q, sample, batch_head * sample.group + member, cfg)
         sums, count = sums + tl.sum(x, 0), count + tl.sum(used)
     share = 1.0 / tl.maximum(count, 1.0)
     mean, squares = sums * share, tl.zeros([cfg.BLOCK_D], tl.float32)
     for member in range(sample.group):
-        row = unit * sample.group + member
+        row = batch_head * sample.group + member
         x, used = _used_rows(q, sample, row, cfg)
         x = (x - mean[None, :]) * used[:, None]
         squares += tl.sum(x * x, 0)
         tl.store(into.shares + row * sample.size + draws, used * share, draws < sample.size)
-    tl.store(into.mean + unit * cfg.HEAD_DIM + dims, mean, dims < cfg.HEAD_DIM)
-    tl.store(into.variance + unit * cfg.HEAD_DIM + dims, squares * share, dims < cfg.HEAD_DIM)
+    tl.store(into.mean + batch_head * cfg.HEAD_DIM + dims, mean, dims < cfg.HEAD_DIM)
+    tl.store(into.variance + batch_head * cfg.HEAD_DIM + dims, squares * share, dims < cfg.HEAD_DIM)
 
 
 def average_queries(plan: Plan, q: Tensor, mask: Tensor | None, drawn: Tensor, into: MeanQuery) -> None:

@@ -81,13 +81,13 @@ def _scaled(rows: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _moments(
-    x: Rows, side: SideArguments, unit: tl.tensor, key_heads: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
+    x: Rows, side: SideArguments, batch_head: tl.tensor, key_heads: tl.tensor, columns: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
     """Stores the means and spreads of a key head's group, and returns these columns of its covariance."""
-    batch, dims = unit // key_heads, tl.arange(0, cfg.BLOCK_D)
+    batch, dims = batch_head // key_heads, tl.arange(0, cfg.BLOCK_D)
     products, total = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32), 0.0
     for member in range(side.group):
-        head, row = unit % key_heads * side.group + member, unit * side.group + member
+        head, row = batch_head % key_heads * side.group + member, batch_head * side.group + member
         mean = _robust_mean(x, side, batch, head, cfg)
         if cfg.BLOCK_N < cfg.BLOCK_D:
             own_mean = tl.sum(tl.where(dims[:, None] == columns[None, :], mean[:, None], 0.0), 0)
@@ -122,17 +122,17 @@ def _moments_kernel(
     k: Rows,
     keys: SideArguments,
     covariances: tl.tensor,
-    units: tl.tensor,
+    batch_heads: tl.tensor,
     key_heads: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
     parts: tl.constexpr = cfg.BLOCK_D // cfg.BLOCK_N
     matrix = (tl.program_id(0) // parts).to(tl.int64)
     dims, columns = tl.arange(0, cfg.BLOCK_D), tl.program_id(0) % parts * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
-    if matrix < units:
+    if matrix < batch_heads:
         tile = _moments(q, queries, matrix, key_heads, columns, cfg)
     else:
-        tile = _moments(k, keys, matrix - units, key_heads, columns, cfg)
+        tile = _moments(k, keys, matrix - batch_heads, key_heads, columns, cfg)
     places = covariances + (matrix * cfg.HEAD_DIM + dims)[:, None] * cfg.HEAD_DIM + columns[None, :]
     tl.store(places, tile, (dims < cfg.HEAD_DIM)[:, None] & (columns < cfg.HEAD_DIM)[None, :])
 

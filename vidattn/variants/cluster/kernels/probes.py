@@ -12,14 +12,14 @@ from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
 from vidattn.variants.cluster import probes, tree
-from vidattn.variants.cluster.probes import Probes
+from vidattn.variants.cluster.probes import ProbeQueries
 from vidattn.variants.cluster.tree import Leaves
 
 _LEAF, _JITTER, _UNIT = map(tl.constexpr, (tree.LEAF, tree.JITTER, probes.UNIT))
 _ROWS, _CHUNK, _DRAWS = map(tl.constexpr, (64, 4096, probes.PROBES))
 
 
-class _Queries(NamedTuple):
+class _QuerySlots(NamedTuple):
     order: Any
     order_head: int
     slots: int  # of the video
@@ -30,7 +30,7 @@ class _Queries(NamedTuple):
 
 
 @triton.jit
-def _distances_kernel(q: Rows, means: Rows, queries: _Queries, squares: tl.tensor, cfg: tl.constexpr) -> None:
+def _distances_kernel(q: Rows, means: Rows, queries: _QuerySlots, squares: tl.tensor, cfg: tl.constexpr) -> None:
     """Stores each query's squared distance from its leaf's mean: 0 if that is not finite, and -1 if it is not valid."""
     program, tiles, dims = tl.program_id(0).to(tl.int64), queries.slots // _ROWS, tl.arange(0, cfg.BLOCK_D)
     row, slots = program // tiles, program % tiles * _ROWS + tl.arange(0, _ROWS)
@@ -59,7 +59,7 @@ def _powers(squares: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _draw_kernel(squares: tl.tensor, ends: tl.tensor, slots: tl.tensor, into: Probes, count: tl.tensor) -> None:
+def _draw_kernel(squares: tl.tensor, ends: tl.tensor, slots: tl.tensor, into: ProbeQueries, count: tl.tensor) -> None:
     """Draws one head's probes. It stores the running sum of the chances in `ends`, and bisects it for each draw."""
     row = tl.program_id(0).to(tl.int64)
     squares, ends = squares + row * slots, ends + row * slots
@@ -96,11 +96,11 @@ def _draw_kernel(squares: tl.tensor, ends: tl.tensor, slots: tl.tensor, into: Pr
         tl.store(into.weights + row * count + draws, weights, draws < count)
 
 
-def draw_probes(plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: Probes) -> None:
+def draw_probes(plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, leaves: Leaves, into: ProbeQueries) -> None:
     (batch, heads, slots), size = order.shape, q.shape[3]
     squares, ends = plan.empty(order.shape, torch.float32), plan.empty(order.shape, torch.int64)
     mask_batch, mask_token = (0, 0) if mask is None else mask.stride()
-    queries = _Queries(order, order.stride(1), slots, heads, mask, mask_batch, mask_token)
+    queries = _QuerySlots(order, order.stride(1), slots, heads, mask, mask_batch, mask_token)
     rows = rows_of(q), rows_of(leaves.means.transpose(1, 2))
     cfg = kernel_config(HEAD_DIM=size, BLOCK_D=padded_head_dim(size))
     launch(plan, _distances_kernel, batch * heads * slots // _ROWS.value, *rows, queries, squares, cfg)

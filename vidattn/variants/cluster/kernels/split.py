@@ -19,7 +19,7 @@ _BITS, _JITTER = tl.constexpr(tree.RANK_BITS), tl.constexpr(tree.JITTER)
 _TOKENS_TO_NODES = 24  # A level is ranked in a launch of its own if a node's tokens exceed this multiple of the nodes.
 
 
-class _Side(NamedTuple):
+class _TreeArguments(NamedTuple):
     features: Any
     members: Any  # as the last level left them
     spare: Any  # for the next level's members
@@ -36,7 +36,9 @@ class _Side(NamedTuple):
 
 
 @triton.jit
-def _choose_side(queries: _Side, keys: _Side, query_programs: tl.tensor) -> tuple[_Side, tl.tensor]:
+def _choose_side(
+    queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor
+) -> tuple[_TreeArguments, tl.tensor]:
     """Returns the program's side, and its number within that side."""
     program = tl.program_id(0)
     if program < query_programs:
@@ -61,7 +63,7 @@ def _locate(
 
 
 @triton.jit
-def _fit_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor, level: tl.tensor) -> None:
+def _fit_kernel(queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor, level: tl.tensor) -> None:
     """Fits a node's centroids to a sample of its tokens."""
     side, node = _choose_side(queries, keys, query_programs)
     root, _, first, subtrees = _locate(side.subtrees, node, level, 0)
@@ -75,13 +77,15 @@ def _fit_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor, level: t
 
 
 @triton.jit
-def _children(side: _Side, fitted: tl.tensor, node: tl.tensor, age: tl.tensor) -> tl.tuple:
+def _children(side: _TreeArguments, fitted: tl.tensor, node: tl.tensor, age: tl.tensor) -> tl.tuple:
     """Loads a node's centroids from those that are stored at the subtree `fitted`."""
     return load_children(side.centroids + fitted * _CENTROIDS * _FEATURES, side.biases + fitted * _CENTROIDS, node, age)
 
 
 @triton.jit
-def _rank_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor, level: tl.tensor, age: tl.tensor) -> None:
+def _rank_kernel(
+    queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor, level: tl.tensor, age: tl.tensor
+) -> None:
     """Ranks a subtree's worth of tokens, for a level with too few nodes to fill the GPU."""
     side, subtree = _choose_side(queries, keys, query_programs)
     places = subtree.to(tl.int64) * _SUBTREE + tl.arange(0, _SUBTREE)
@@ -99,7 +103,12 @@ def _rank_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor, level: 
 
 @triton.jit
 def _split_kernel(
-    queries: _Side, keys: _Side, query_programs: tl.tensor, level: tl.tensor, age: tl.tensor, cfg: tl.constexpr
+    queries: _TreeArguments,
+    keys: _TreeArguments,
+    query_programs: tl.tensor,
+    level: tl.tensor,
+    age: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:
     """Moves a node's tokens to its children, in `spare`. It ranks them first, unless that is done."""
     side, node = _choose_side(queries, keys, query_programs)
@@ -120,7 +129,7 @@ def _split_kernel(
 
 
 @triton.jit
-def _subtree_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor) -> None:
+def _subtree_kernel(queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor) -> None:
     """Splits a subtree down to its leaves, by centroids fitted to all its tokens, and stores its part of the order."""
     side, program = _choose_side(queries, keys, query_programs)
     subtree, row, first = (
@@ -145,23 +154,23 @@ def _subtree_kernel(queries: _Side, keys: _Side, query_programs: tl.tensor) -> N
         tl.store(order + start + places, rest, start + places < side.slots)
 
 
-def _side(plan: Plan, trees: Trees) -> _Side:
+def _side(plan: Plan, trees: Trees) -> _TreeArguments:
     features, members, order, runs = trees
     subtrees, video_slots = members.shape[1] // tree.SUBTREE, runs.video_blocks * runs.block
     spare, ranks = plan.empty_like(members), plan.empty(members.shape, torch.int16)
     centroids = plan.empty((len(members), subtrees, tree.CENTROIDS, tree.FEATURES), torch.float16)
     biases = plan.empty(centroids.shape[:3], torch.float32)
     sizes = subtrees, runs.grid.start, runs.grid.tokens, runs.length, video_slots, runs.slots
-    return _Side(features, members, spare, ranks, centroids, biases, order, *sizes)
+    return _TreeArguments(features, members, spare, ranks, centroids, biases, order, *sizes)
 
 
-def _subtrees(sides: list[_Side]) -> tuple[int, int]:
+def _subtrees(sides: list[_TreeArguments]) -> tuple[int, int]:
     """Returns the subtrees of all rows of both sides, and those of the queries alone."""
     queries, keys = (len(side.members) * side.subtrees for side in sides)
     return queries + keys, queries
 
 
-def _split_level(plan: Plan, sides: list[_Side], level: int, age: int) -> None:
+def _split_level(plan: Plan, sides: list[_TreeArguments], level: int, age: int) -> None:
     query_nodes, key_nodes = (len(side.members) << level for side in sides)
     nodes, tokens = query_nodes + key_nodes, max(side.subtrees for side in sides) * tree.SUBTREE >> level
     if age == 0:
