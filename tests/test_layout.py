@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from importlib.util import resolve_name
 
 import pytest
@@ -87,6 +88,18 @@ def test_no_modules_import_each_other():
 
 def test_at_most_six_modules_are_loose():
     assert len(list((ROOT / "vidattn").glob("*.py"))) <= 6
+
+
+def test_few_files_are_loose_in_the_diffusers_host_and_the_tests():
+    assert len(list((ROOT / "vidattn/diffusers").glob("*.py"))) <= 12
+    assert len(list((ROOT / "tests").glob("*.py"))) <= 15
+
+
+def test_no_test_module_imports_another():
+    found = {
+        path: imports(module_of(path), path.read_text(encoding="utf-8")) for path in (ROOT / "tests").rglob("*.py")
+    }
+    assert not [(path, name) for path, names in found.items() for name in names if re.match(r"tests\b.*\.test_", name)]
 
 
 @pytest.mark.parametrize(

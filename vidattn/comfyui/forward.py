@@ -41,7 +41,7 @@ class Sampling(Shared):
 
 
 @dataclass
-class Forward(Shared):
+class ComfyForward(Shared):
     """One forward of `model`, the diffusion transformer. It travels in ComfyUI's `transformer_options`."""
 
     owner: object
@@ -98,7 +98,7 @@ class Forward(Shared):
 class _Mark:
     """A module hook that notes which layer is running."""
 
-    forward: Forward
+    forward: ComfyForward
     layer: Layer | None
 
     @torch.compiler.disable

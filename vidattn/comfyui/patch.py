@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.comfyui.calls import AttentionCall, Declined
-from vidattn.comfyui.forward import Forward, Sampling, Shared
+from vidattn.comfyui.forward import ComfyForward, Sampling, Shared
 from vidattn.comfyui.grids import find_grid
 from vidattn.comfyui.layers import numbered_layers
 from vidattn.comfyui.steps import Sigmas
@@ -91,7 +91,7 @@ class Patch(Shared):
             sampling.run.orders = None  # Each window holds other frames, and may move from step to step.
         context = Context(sampling.run, step, Latents(x, t))
         text_tokens = c_crossattn.shape[1] if isinstance(c_crossattn, Tensor) else None
-        options[FORWARD] = forward = Forward(self, sampling, context, model, x.shape, conds, text_tokens)
+        options[FORWARD] = forward = ComfyForward(self, sampling, context, model, x.shape, conds, text_tokens)
         with forward.watching():
             out = executor(x, t, c_concat, c_crossattn, control, options, **conds)
         context.close()
@@ -126,7 +126,7 @@ class Patch(Shared):
 
     def _attend(
         self,
-        forward: Forward,
+        forward: ComfyForward,
         variant: Any,
         call: AttentionCall,
         options: Mapping[str, Any],

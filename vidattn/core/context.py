@@ -16,7 +16,7 @@ from torch import Tensor
 from vidattn.core import handles
 from vidattn.core.handles import Handle
 from vidattn.core.latents import Latents, can_compare
-from vidattn.core.runs import Place, Run, Step
+from vidattn.core.runs import BranchPlace, Run, Step
 
 
 class Context:
@@ -34,7 +34,7 @@ class Context:
         run: Run | None = None,
         step: Step | None = None,
         latents: Latents | None = None,
-        place: Place | None = None,
+        place: BranchPlace | None = None,
         by_sample: bool = False,
     ) -> None:
         self.run, self.step, self.by_sample, self._place = run, step, by_sample, place
@@ -43,17 +43,17 @@ class Context:
         self.has_branches = latents is not None or place is not None
         self.calls: collections.Counter[Handle] = collections.Counter()  # of each variant so far
 
-    def place(self) -> Place:
+    def place(self) -> BranchPlace:
         """Returns the place among the branches. It is found at the first call that asks, as that may cost a sync."""
         if self._place is None:
             self._place = self._find_place()
         return self._place
 
-    def _find_place(self) -> Place:
+    def _find_place(self) -> BranchPlace:
         if self._latents is None:
-            return Place(weakref.WeakKeyDictionary(), orders=None if self.run is None else self.run.orders)
+            return BranchPlace(weakref.WeakKeyDictionary(), orders=None if self.run is None else self.run.orders)
         if self.run is None:
-            return Place(weakref.WeakKeyDictionary(), Run().compared(None, self._latents).parts)
+            return BranchPlace(weakref.WeakKeyDictionary(), Run().compared(None, self._latents).parts)
         self.run.is_used = True
         return self.run.compared(self.step, self._latents)
 

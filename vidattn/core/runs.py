@@ -24,7 +24,7 @@ class Step(NamedTuple):
     total: int
 
 
-class Place(NamedTuple):
+class BranchPlace(NamedTuple):
     """Where a call stands among the guidance branches of its step."""
 
     choices: Kept  # that earlier branches made
@@ -67,7 +67,7 @@ class Run:
         self._expected, self._count = self._count or self._expected, 0
         self.forget_branches()
 
-    def numbered(self, step: Step | None, layer: int, numbers: Sequence[int]) -> Place:
+    def numbered(self, step: Step | None, layer: int, numbers: Sequence[int]) -> BranchPlace:
         """Places a call whose host numbers the branches. With no numbers, it shares nothing."""
         repeated = step == self.step and not self._branches.called.isdisjoint(_calls(layer, numbers))
         if repeated and step is not None and step.number == 0:  # This may be the next video.
@@ -82,12 +82,12 @@ class Run:
         self._last_numbers = list(numbers)
         branches.called.update(_calls(layer, numbers))
         if not numbers:
-            return Place(weakref.WeakKeyDictionary(), orders=self.orders)
+            return BranchPlace(weakref.WeakKeyDictionary(), orders=self.orders)
         branches.numbers += [number for number in numbers if number not in branches.numbers]
         place = self._place(branches, len(numbers), 1 + max(map(branches.numbers.index, numbers)))
         return place if branches.may_share else place._replace(choices=weakref.WeakKeyDictionary(), is_followed=False)
 
-    def compared(self, step: Step | None, latents: Latents) -> Place:
+    def compared(self, step: Step | None, latents: Latents) -> BranchPlace:
         """Places a forward by its latents. It waits for the device only if there is something to compare."""
         if step != self.step:
             self.end_step()
@@ -104,13 +104,13 @@ class Run:
         branches.numbers += range(len(branches.numbers), len(branches.numbers) + parts)
         return self._place(branches, parts, len(branches.numbers))
 
-    def _place(self, branches: _Branches, parts: int, count: int) -> Place:
+    def _place(self, branches: _Branches, parts: int, count: int) -> BranchPlace:
         """Returns the place of a call with which the step has had `count` branches."""
         self._count = max(self._count, count)
         is_last = self.step is not None and self.step.number == self.step.total - 1
         expected = self._expected or (_USUAL_BRANCHES if is_last else None)
         is_followed = expected is None or count < expected
-        return Place(branches.choices, parts, is_followed, self.orders, is_last and not is_followed)
+        return BranchPlace(branches.choices, parts, is_followed, self.orders, is_last and not is_followed)
 
 
 def _calls(layer: int, numbers: Sequence[int]) -> list[tuple[int, int | None]]:
@@ -132,7 +132,7 @@ class Runs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Runs, ()
 
-    def place(self, key: Hashable, step: Step | None, layer: int, numbers: Sequence[int]) -> Place:
+    def place(self, key: Hashable, step: Step | None, layer: int, numbers: Sequence[int]) -> BranchPlace:
         """Places a call in the run of `key`. A new one begins when the step goes back."""
         runs, key = self._threads.runs if key is None else self._keyed, self._weakly(key)
         with self._lock:

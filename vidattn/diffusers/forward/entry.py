@@ -12,7 +12,7 @@ from vidattn.core.torch_internals import not_compiled_alone
 from vidattn.diffusers.internals import FORWARDS
 
 
-class Entry:
+class ForwardEntry:
     """Acts as a bound method, but its reference to the module is weak, so that `del model` frees the weights at once.
 
     A subclass defines `call`.
@@ -84,10 +84,10 @@ class Entry:
 
 def is_shallow_copy(model: nn.Module) -> bool:
     """Tells whether the module's forward is the entry of another, as in a replica of `nn.DataParallel`."""
-    return isinstance(entry := vars(model).get("forward"), Entry) and entry.model() is not model
+    return isinstance(entry := vars(model).get("forward"), ForwardEntry) and entry.model() is not model
 
 
-def wrap_forward(model: nn.Module, entry: type[Entry]) -> None:
+def wrap_forward(model: nn.Module, entry: type[ForwardEntry]) -> None:
     """Makes the module's `forward` go through an `entry`."""
     name = next((name for name in FORWARDS if name in vars(model)), "forward")
     vars(model)[name] = entry(model, vars(model).get(name))
@@ -96,7 +96,7 @@ def wrap_forward(model: nn.Module, entry: type[Entry]) -> None:
 def unwrap_forward(model: nn.Module) -> None:
     """Undoes `wrap_forward`. Where other code has wrapped the forward since, the entry is still called."""
     for name in FORWARDS:
-        if isinstance(entry := vars(model).get(name), Entry):
+        if isinstance(entry := vars(model).get(name), ForwardEntry):
             if entry.patched is None and name == "forward":
                 del vars(model)[name]
             else:

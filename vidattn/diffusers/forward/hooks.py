@@ -18,7 +18,7 @@ from torch import nn
 from vidattn.core import torch_internals
 from vidattn.diffusers import internals
 from vidattn.diffusers.forward.bindings import Binding, Bindings, ForwardInputs
-from vidattn.diffusers.forward.entry import Entry, is_shallow_copy, unwrap_forward, wrap_forward
+from vidattn.diffusers.forward.entry import ForwardEntry, is_shallow_copy, unwrap_forward, wrap_forward
 from vidattn.diffusers.forward.processor import Processors
 from vidattn.diffusers.forward.recompute import FirstPass, FirstPasses, Regions, has_nodes, hook_nodes
 from vidattn.diffusers.forward.state import Forward
@@ -251,7 +251,7 @@ def _at_entry(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return began, *_for_model(model, hooks, args, kwargs)
 
 
-class _ModelEntry(Entry):
+class _ModelEntry(ForwardEntry):
     """Does the hooks' work for `model.forward(...)`, unless `model(...)` has. PEFT, for one, calls it that way."""
 
     __slots__ = ()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from vidattn.diffusers.forward.entry import Entry, unwrap_forward, wrap_forward
+from vidattn.diffusers.forward.entry import ForwardEntry, unwrap_forward, wrap_forward
 from vidattn.diffusers.models.layers import has_processor, processor_of
 
 _BESIDE = "vidattn"  # Its name in a layer with no processor.
@@ -33,7 +33,7 @@ def mount(layer: nn.Module, module: Any) -> None:
         layer._modules[_BESIDE] = module
 
 
-class _LayerEntry(Entry):
+class _LayerEntry(ForwardEntry):
     """Hands a layer's forward to our module."""
 
     __slots__ = ()

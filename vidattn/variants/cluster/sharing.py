@@ -20,7 +20,7 @@ from vidattn.core.handles import Handle
 from vidattn.core.order import SerpentineOrder, cdiv
 from vidattn.core.params import Output
 from vidattn.core.records import map_leaves
-from vidattn.core.runs import Place
+from vidattn.core.runs import BranchPlace
 from vidattn.core.torch_internals import may_be_checkpointed
 from vidattn.ops.attention import empty_output, sharing_pass
 from vidattn.ops.cache import run_planned
@@ -85,13 +85,13 @@ def _plan(plan: Plan, call: ClusterCall, lead: Lead, is_shared: bool, keeps_mask
     return [*result.blocks.output, *made]
 
 
-def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[Place, int]:
+def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[BranchPlace, int]:
     """Returns a call's place, and a number that the same call has in every forward."""
     # A CUDA graph would replay one choice for ever, and a checkpoint would recompute the call with another.
     if is_capturing(q) or (context is not None and may_be_checkpointed()):
-        return Place(weakref.WeakKeyDictionary()), 0
+        return BranchPlace(weakref.WeakKeyDictionary()), 0
     if context is None:
-        return Place(weakref.WeakKeyDictionary(), orders=CURRENT.unhosted.orders), 0
+        return BranchPlace(weakref.WeakKeyDictionary(), orders=CURRENT.unhosted.orders), 0
     place, number = context.place(), context.calls[variant]
     context.calls[variant] += 1
     if context.samples is None or context.samples == len(q):
