@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.diffusers.probes import LEARNED, VSA, own_weights, run, trained, vide
 from tests.helpers import tiny_models
 from tests.helpers.tiny_pipelines import PIPELINES
 from vidattn.diffusers.weights import kept
+from vidattn.variants.registry import VARIANTS
 
 pytestmark = [pytest.mark.usefixtures("hub"), pytest.mark.filterwarnings("ignore:the new parameters")]
 FILE = "out/vidattn.safetensors"
@@ -232,8 +234,10 @@ def test_another_transformer_s_weights_are_not_overwritten(alike):
         pipe.transformer_2.blocks[0].attn1.to_q.weight.detach().neg_()
     vidattn.save(trained(pipe, VSA).transformer, "out")
     before = Path(FILE).read_bytes()
-    with pytest.raises(ValueError, match="another transformer"):
+    with pytest.raises(ValueError, match="would drop"):
         vidattn.save(pipe.transformer_2, "out")
+    with pytest.raises(ValueError, match=r"lacks the tensor transformer_2\."):
+        vidattn.apply(pipe.transformer_2, "out")
     assert Path(FILE).read_bytes() == before
     vidattn.save(pipe, "out")
     with pytest.raises(ValueError, match=r"transformer_2\..*would drop"):
@@ -262,3 +266,72 @@ def test_a_config_loads_only_with_its_own_weights_and_may_be_edited():
             vidattn.apply(tiny_models.wan()[0], config, **options)
     Path("out/vidattn.yaml").write_text(text + "min_tokens: 5\n")
     assert torch.equal(from_folder(inputs), expected)
+
+
+@pytest.mark.parametrize("alike", [False, True], ids=["other stock weights", "the same, while the first is alive"])
+def test_another_bare_transformer_s_weights_are_not_overwritten(alike):
+    first, second = trained_wan()[0], tiny_models.wan()[0]
+    vidattn.save(first, "out")
+    if not alike:
+        del first
+        gc.collect()
+        second.blocks[0].attn1.to_q.weight.detach().neg_()
+    with pytest.raises(ValueError, match="another transformer"):
+        vidattn.save(trained(second, VSA), "out")
+
+
+def test_untrained_weights_do_not_replace_trained_ones():
+    vidattn.save(trained_wan()[0], "out")
+    gc.collect()
+    vidattn.apply(model := tiny_models.wan()[0], VSA)
+    with pytest.raises(ValueError, match="its own are untrained"):
+        vidattn.save(model, "out")
+
+
+def test_a_resumed_run_replaces_the_saves_of_the_run_before():
+    model = trained_wan()[0]
+    for folder in ("out", "last"):
+        vidattn.save(trained(model, VSA), folder)
+    (resumed := tiny_models.wan()[0]).blocks[0].attn1.to_q.weight.detach().add_(0.01)
+    vidattn.apply(resumed, "last")
+    vidattn.save(trained(resumed, VSA), "out")
+    assert torch.equal(*(x.cpu() for x in (min(load_file(FILE).items())[1], min(own_weights(resumed).items())[1])))
+
+
+def test_a_tensor_that_a_changed_key_displaced_stays_in_the_file():
+    model = trained_wan(LEARNED)[0]
+    gain = model.blocks[0].attn1.processor.variants.learned_0.gain.item()
+    vidattn.apply(model, LEARNED | {"gain": 7})
+    vidattn.save(model, "out")
+    vidattn.apply(reopened := tiny_models.wan()[0], "out")
+    vidattn.save(reopened, "out")
+    assert [load_file(FILE)[f"transformer.layers.0.learned_0.gain{mark}"].item() for mark in ("", "~")] == [7, gain]
+
+
+def test_saving_after_remove_writes_the_trained_config():
+    model, inputs, expected = trained_wan()
+    vidattn.remove(model)
+    vidattn.save(model, "out")
+    assert torch.equal(from_folder(inputs), expected)
+
+
+@pytest.mark.parametrize("change", ["disable_adapters", "unload_lora"])
+def test_gates_that_were_aside_follow_what_happened_to_the_adapters(change):
+    model, inputs, expected = trained_wan()
+    model.add_adapter(peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    vidattn.apply(model, "dense")
+    getattr(model, change)()
+    vidattn.apply(model, VSA)
+    assert torch.equal(run(model, inputs), expected)
+
+
+def test_weights_from_another_generator_than_pytorch_s_are_kept(monkeypatch):
+    class Drawn(vidattn.variants.Dense):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.tensor(random.random()))
+
+    monkeypatch.setitem(VARIANTS, "drawn", Drawn)
+    before = own_weights(model := trained_wan({"type": "drawn"})[0])
+    vidattn.apply(model, {"type": "drawn"})
+    assert all(x is before[name] for name, x in own_weights(model).items())

@@ -155,6 +155,14 @@ def test_a_run_clears_a_step_that_was_set_before_it(scheduler):
     assert tags() == GUIDED
 
 
+def test_a_pipeline_that_was_built_for_validation_follows_its_own_scheduler():
+    pipe, arguments = tiny_pipelines.wan_pipeline()
+    vidattn.apply(pipe.transformer, BY_STEP)
+    vidattn.set_step(pipe.transformer, 6, 8)
+    generate(pipe, arguments)
+    assert tags() == GUIDED
+
+
 def test_a_step_that_is_set_within_a_run_wins_until_it_is_cleared():
     pipe, arguments = tiny_pipelines.wan_22_pipeline()
     vidattn.apply(pipe, BY_STEP)

@@ -23,7 +23,10 @@ from vidattn.config.writer import config_text
 from vidattn.diffusers.forward.hooks import installation_of
 from vidattn.diffusers.weights import checkpoints
 
-pytestmark = [pytest.mark.usefixtures("hub"), pytest.mark.filterwarnings("ignore:the new parameters")]
+pytestmark = [
+    pytest.mark.usefixtures("hub"),
+    pytest.mark.filterwarnings("ignore:the new parameters|.*has newer weights"),
+]
 
 
 def opened(*where, **options):
@@ -146,6 +149,62 @@ def test_a_released_folder_is_found_and_can_be_saved_again(kind):
     vidattn.save(trained(model, "out/vidattn.yaml"), "out")
     vidattn.apply(reopened := opened("out"))
     torch.testing.assert_close(own_weights(reopened), own_weights(model), rtol=0, atol=0)
+
+
+def test_a_model_that_was_trained_on_with_another_variant_does_not_run_the_saved_one():
+    model, inputs = tiny_models.wan()
+    vidattn.save(trained(model, VSA), "out")
+    trained(model, "turbowan").save_pretrained("out")
+    with pytest.raises(ValueError, match="turbowan"):
+        vidattn.apply(reopened := opened("out"))
+    vidattn.apply(reopened, "turbowan")
+    assert torch.equal(run(reopened, inputs), run(model, inputs))
+
+
+def test_one_expert_that_was_saved_alone_goes_to_that_expert_or_is_refused():
+    (pipe, _), (_, inputs) = PIPELINES["wan_22"](), tiny_models.wan()
+    pipe.save_pretrained("out")
+    second = trained(opened("out/transformer_2"), VSA)
+    vidattn.save(second, "out")
+    vidattn.apply(reopened := opened_pipeline("out"))
+    assert runs(reopened.transformer, "auto") and torch.equal(run(reopened.transformer_2, inputs), run(second, inputs))
+    Path("out/vidattn.safetensors").unlink()
+    vidattn.save(trained(pipe.transformer_2, VSA), "out")
+    with pytest.raises(ValueError, match="does not tell which"):
+        vidattn.apply(opened_pipeline("out"))
+
+
+@pytest.mark.parametrize("cast", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_a_cast_is_no_training(cast):
+    vidattn.apply(model := trained(tiny_models.wan()[0], VSA), sparsity=0.1)
+    vidattn.apply(model.to(cast))
+    assert runs(model, VSA)
+
+
+def test_the_config_of_another_save_brings_its_own_weights_and_needs_them():
+    model, inputs = tiny_models.wan()
+    for folder in "ab":
+        vidattn.save(trained(model, VSA), folder)
+    fresh = tiny_models.wan()[0]
+    for folder in "ab":
+        vidattn.apply(fresh, f"{folder}/vidattn.yaml")
+    assert torch.equal(run(fresh, inputs), run(model, inputs))
+    Path("b/vidattn.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"no vidattn\.safetensors lies beside it"):
+        vidattn.apply(tiny_models.wan()[0], "b/vidattn.yaml")
+
+
+def test_only_the_files_that_a_model_came_from_count():
+    inputs, expected = publish("out", variant="ema")
+    (plain := tiny_models.wan()[0]).blocks[0].attn1.to_q.weight.detach().mul_(1.1)
+    plain.save_pretrained("out")
+    shutil.copytree("out", "checkpoint"), shutil.move("checkpoint", "out"), Path("out/vae").mkdir()
+    Path("out/vae/diffusion_pytorch_model.safetensors").write_text("version https://git-lfs")
+    vidattn.apply(ema := opened("out", variant="ema"), "fastwan")
+    assert torch.equal(run(ema, inputs), expected)
+    for model in (opened("out"), WanTransformer3DModel.from_config(ema.config)):
+        vidattn.apply(model)
+        assert runs(model, "auto")
 
 
 @pytest.fixture

@@ -53,7 +53,8 @@ def with_budget(rule: Rule, name: str, value: Any, place: Place, owner: str) -> 
         others = [other for other in BUDGETS if _budget(rule, other) is not None]
         hint = f"Its dial is {others[0]}" if others else f"It runs {show(rule.type)}"
         raise place.error(
-            f"{owner} has no use for {name}. {hint}." + (" Try the preset bounded." * (name == "max_error"))
+            f"{owner} has no use for {name}. {hint}."
+            + (" Try the preset bounded." * (name == "max_error" and rule.type == "cluster"))
         )
     value = convert(class_of(rule.attention, rule.place), name, value, place)
     if value is None:

@@ -34,6 +34,7 @@ class Save(NamedTuple):
     id: str
     transformer: str
     folder: Path
+    base: str | None  # an id of its stock weights before any training
 
 
 @dataclass
@@ -127,6 +128,7 @@ class SavedWeights:
                 f"{self.where}: this release reads version {FORMAT['vidattn_version']}, got {show(version)}"
             )
         self.id = self.metadata.get("weights_id") or digest({name: read() for name, read in self.tensors.items()})
+        self.bases: dict[str, str | None] = json.loads(self.metadata.get("bases", "{}"))  # for each that was saved
         spare = set(json.loads(self.metadata.get("spare", "[]")))
         self.checkpoints: dict[str, Checkpoint] = {}  # by transformer
         for name, read in self.tensors.items():
@@ -147,7 +149,9 @@ class SavedWeights:
 
     def _empty(self, transformer: str) -> Checkpoint:
         spell = f"{transformer}.layers.{{}}.{{}}.{{}}".format
-        return Checkpoint(self.where, spell=spell, save=Save(self.id, transformer, self.path.parent))
+        return Checkpoint(
+            self.where, spell=spell, save=Save(self.id, transformer, self.path.parent, self.bases.get(transformer))
+        )
 
 
 def weights_beside(config: Config) -> Path | None:

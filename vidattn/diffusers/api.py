@@ -16,7 +16,7 @@ from vidattn.diffusers.models import nabla
 from vidattn.diffusers.models.families import FAMILIES, attention_layers, family_of, is_transformer
 from vidattn.diffusers.weights.checkpoints import Location
 from vidattn.diffusers.weights.files import Files, saved_folder
-from vidattn.diffusers.weights.kept import move_unused_to_cpu
+from vidattn.diffusers.weights.kept import Lineage, lineage_of, move_unused_to_cpu
 from vidattn.diffusers.weights.saving import write
 from vidattn.diffusers.weights.transformer import Weights, warn_of_new_weights
 from vidattn.schedule import as_step
@@ -126,14 +126,15 @@ def save(model: object, folder: Location) -> None:
         ValueError: the weights' values cannot be read, or saving would drop or overwrite weights that are not these.
     """
     transformers = transformers_of(model)
-    applied = [each for each in transformers if installation_of(each)]
-    if not applied:
+    configs = {each: _applied_config(each) for each in transformers}
+    if not any(configs.values()):  # After `remove`, it is the config of the weights that were kept.
+        configs = {each: (lineage_of(each) or Lineage()).config for each in transformers}
+    if not any(configs.values()):
         raise ValueError(f"{type(model).__name__} has no config applied. Call vidattn.apply first.")
-    saved = applied if _pipeline(model) is None else transformers
-    by_name = {files.name or TRANSFORMERS[0]: files for files in (_files_of(each, model, saved) for each in saved)}
-    if len(by_name) < len(saved):
+    saved = [each for each in transformers if configs[each] or _pipeline(model) is not None]
+    if _pipeline(model) is None and len(saved) > 1:
         raise ValueError(f"{type(model).__name__} holds {len(saved)} transformers with a config. Save each by itself.")
-    write(by_name, {name: _applied_config(files.model) for name, files in by_name.items()}, folder)
+    write({_files_of(each, model, saved): configs[each] for each in saved}, folder)
 
 
 def _pipeline(model: object) -> object | None:

@@ -166,7 +166,7 @@ def _accelerate_hooks(module: nn.Module) -> list[Any]:
 
 def _offload_groups(module: nn.Module) -> list[Any]:
     """Returns the groups that diffusers' group offloading moves at a module."""
-    hooks = (hook for hook in _hooks(module).values() if type(hook).__name__.startswith("GroupOffload"))
+    hooks = (hook for name, hook in _hooks(module).items() if name == "group_offloading" or hasattr(hook, "group"))
     return [_required(hook, "group", "variants' weights under group offloading") for hook in hooks]
 
 

@@ -5,8 +5,10 @@ which thread last set or stepped it.
 """
 
 import functools
+import inspect
 import itertools
 import threading
+import traceback
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -96,6 +98,14 @@ def unhook(scheduler: Any, key: str) -> None:
             vars(scheduler)[_KEYS] = keys
         elif isinstance(scheduler, _Hooked):
             object.__setattr__(scheduler, "__class__", _stock_class(scheduler))
+
+
+def of_calling_pipeline() -> Any:
+    """Returns the scheduler of the innermost diffusers pipeline whose call this thread is in, or None."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = (frame for frame in frames if frame.f_code.co_qualname.endswith("Pipeline.__call__"))
+    found = (getattr(frame.f_locals.get("self"), "scheduler", None) for frame in calls)
+    return next((scheduler for scheduler in found if hasattr(scheduler, "set_timesteps")), None)
 
 
 def _owner(scheduler: Any) -> Any:

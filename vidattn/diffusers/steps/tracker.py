@@ -102,6 +102,7 @@ class StepTracker:
         own = getattr(self.local, "set", None)
         if step is not None:
             self.follow()
+            self.follow(schedulers.of_calling_pipeline())
             earlier = self._set_step()
             goes_on = earlier is not None and step.number > 0 and step.number >= earlier.step.number
             self.local.set = self.last_set = _SetStep(step, earlier.video if earlier and goes_on else object())
@@ -128,6 +129,8 @@ class StepTracker:
         `outcome` returns all that depends on the progress.
         """
         self.follow()
+        if self._set_step() is not None:  # A pipeline that was never passed to `apply` must not run at that step.
+            self.follow(schedulers.of_calling_pipeline())
         candidates = schedulers.followed_by(self.key)
         if (fixed := self._set_step()) is not None:
             return Progress(fixed.step, self._run_at_set_step(fixed.video, candidates), turn=fixed)

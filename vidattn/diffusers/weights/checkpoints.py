@@ -64,18 +64,25 @@ def folder_with(source: Location | Snapshot, *files: str) -> Path:
         ) from error
 
 
-def model_file(folder: Path) -> Path | None:
-    """Returns the weights of the model that diffusers saved in a local folder, or the index of their shards."""
-    return next((path for pattern in _FILES for path in sorted(folder.glob(pattern)) if path.is_file()), None)
+def model_files(folder: Path) -> list[Path]:
+    """Lists the weights of the model that diffusers saved in a local folder, or their indexes, the usual one first."""
+    found = (path for pattern in _FILES for path in sorted(folder.glob(pattern)))
+    return [path for path in found if path.is_file() and not re.search(r"-\d+-of-\d+", path.name)]
 
 
 def read_folder(source: Location | Snapshot, subfolder: str = "") -> Tensors | None:
-    """Opens the model that diffusers saved in a subfolder, or returns None. A shard is fetched when it is read."""
+    """Opens the model that diffusers saved in a subfolder, or returns None."""
     for name in _FILES[:2]:
-        if (path := model_file(folder_with(source, Path(subfolder, name).as_posix()) / subfolder)) is not None:
-            break
-    if path is None or path.suffix != ".json":
-        return None if path is None else read_file(path)
+        if found := model_files(folder_with(source, Path(subfolder, name).as_posix()) / subfolder):
+            return read_model(found[0], source, subfolder)
+    return None
+
+
+def read_model(path: Path, source: Location | Snapshot | None = None, subfolder: str = "") -> Tensors:
+    """Opens one of `model_files`. If that is an index in a `source` on the hub, a shard is fetched when it is read."""
+    if path.suffix != ".json":
+        return read_file(path)
+    source = path.parent if source is None else source
     with naming_errors(path):
         shards = {name: Path(subfolder, file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
     fetch = cache(lambda shard: folder_with(source, shard.as_posix()) / shard)

@@ -1,6 +1,7 @@
 """Decides which config a transformer was trained with, and which file holds its variants' weights."""
 
 import functools
+import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -17,7 +18,16 @@ from vidattn.config.saved import CONFIG, WEIGHTS, Checkpoint, SavedWeights, dige
 from vidattn.config.tensor_files import metadata_of, read_file
 from vidattn.config.types import TRANSFORMERS, Config
 from vidattn.diffusers import internals
-from vidattn.diffusers.weights.checkpoints import Location, Snapshot, folder_with, is_hub_name, read_folder
+from vidattn.diffusers.weights.checkpoints import (
+    Location,
+    Snapshot,
+    folder_with,
+    is_hub_name,
+    model_files,
+    read_folder,
+    read_model,
+)
+from vidattn.diffusers.weights.kept import Lineage, lineage_of
 from vidattn.diffusers.weights.origin import origins_of, saved_folder_of
 from vidattn.diffusers.weights.published import variants_in
 
@@ -41,16 +51,26 @@ class Files:
 
     def pinned(self, source: Location) -> Location | Snapshot:
         """Returns `source`, or if the model came from that repository of the hub, the revision that it came from."""
-        if is_hub_name(source) and len(self.origins) == 1 and str(found := Snapshot.around(self.origins[0])) == source:
-            return found or source
-        return source
+        found = {Snapshot.around(file) for file in self.origins} if is_hub_name(source) else set()
+        if not (snapshots := [each for each in found if each is not None and each.repo_id == source]):
+            return source
+        if len(snapshots) > 1:
+            _ = self._trained_origin  # It refuses revisions that differ in their attention.
+        return min(snapshots)
 
     def name_in(self, folder: Path) -> str | None:
         """Returns the transformer's name in a saved folder, or None if only its being alone there could tell."""
-        if folder.name in TRANSFORMERS and folder.resolve() in map(Path.resolve, self.origins):
+        folders = [file.parent.resolve() for file in self.origins]
+        if folder.resolve() in folders:
             return None
-        own = [x.name for x in self.origins if x.name in TRANSFORMERS and x.parent.resolve() == folder.resolve()]
-        return own[0] if len(own) == 1 else self.name
+        own = [x.name for x in folders if x.name in TRANSFORMERS and x.parent == folder.resolve()]
+        return own[0] if len(own) == 1 else self.known_name()
+
+    def known_name(self) -> str | None:
+        """Returns the name that it has in its pipeline, had at an earlier `apply`, or had in the files."""
+        names = {file.parent.name for file in self.origins} if self.name is None else set()
+        earlier = (lineage_of(self.model) or Lineage()).name
+        return self.name or earlier or (names.pop() if len(names) == 1 and names <= {*TRANSFORMERS} else None)
 
     def trained_config(self, weights: Location | None) -> Config | None:
         """Returns the config that was saved with `weights`, or else with the model. Refuses weights that have none."""
@@ -65,6 +85,12 @@ class Files:
         saved, checkpoint = self._trained_origin
         if saved is None:
             raise no_config_error(checkpoint)
+        if checkpoint.variants and (saved / WEIGHTS).is_file():
+            stored = SavedWeights(saved / WEIGHTS)
+            known = {kind_of(name) for own in stored.checkpoints.values() for _, name in own.variants}
+            others = {key: x for key, x in checkpoint.variants.items() if kind_of(key[1]) not in known}
+            if others and _is_newer(checkpoint, stored):  # It was trained with another variant after that save.
+                raise no_config_error(replace(checkpoint, variants=others))
         return self.config_in(saved)
 
     def config_in(self, folder: Path) -> Config:
@@ -79,7 +105,7 @@ class Files:
         if self._trained_origin is None:
             return None
         folder, checkpoint = self._trained_origin
-        saved = self.saved(folder / WEIGHTS) if folder and (folder / WEIGHTS).is_file() else None
+        saved = self.saved(folder / WEIGHTS, is_asked=False) if folder and (folder / WEIGHTS).is_file() else None
         return saved if saved and saved.variants else checkpoint
 
     def given(self, weights: Location) -> Checkpoint:
@@ -89,7 +115,7 @@ class Files:
         if path.is_dir() and (path / WEIGHTS).is_file():
             return self.saved(path / WEIGHTS)
         if path.is_file() and path.suffix == ".safetensors" and "vidattn_version" in metadata_of(path):
-            return self._own_part(SavedWeights(path))
+            return self._own_part(SavedWeights(path), is_asked=True)
         is_folder, name = path.is_dir() or is_hub_name(weights), self.name_in(path)
         if name is None and is_folder and any(read_folder(source, x) for x in TRANSFORMERS[1:]):
             raise ValueError(
@@ -110,20 +136,20 @@ class Files:
                 )
         return variants_in(tensors, f"{where}, for {name},", self.model, self.layers)
 
-    def saved(self, path: Path) -> Checkpoint:
+    def saved(self, path: Path, is_asked: bool = True) -> Checkpoint:
         """Returns the weights that `save` wrote, unless `save_pretrained` has since put others into their folder."""
         saved = SavedWeights(path)
-        own, beside = self._own_part(saved), self.model_checkpoint_in(path.parent)
-        if beside is None or not own.variants or _agree(own, beside):
+        own, beside = self._own_part(saved, is_asked), self.model_checkpoint_in(path.parent)
+        if beside is None or _agree(own, beside):
             return own
-        if "weights_id" not in saved.metadata:
-            warnings.warn(
-                f"{saved.where} is loaded, but {beside.where} has other weights for the variants. If those are newer, "
-                "pass that folder as weights=.",
-                stacklevel=1,
-            )
-        elif id_of(beside) not in saved.metadata.get("supersedes", "").split():
-            return replace(own, where=beside.where, variants=own.variants | beside.variants)
+        if _is_newer(beside, saved):
+            message = f"{beside.where} has newer weights than {saved.where}, so those are loaded. The config is older."
+            own = replace(own, where=beside.where, variants=own.variants | beside.variants)
+        elif "weights_id" not in saved.metadata:
+            message = f"{saved.where} is loaded, but {beside.where} has other weights, which may be newer."
+        else:
+            return own
+        warnings.warn(f"{message} To bring the folder up to date, call vidattn.save again.", stacklevel=1)
         return own
 
     def model_checkpoint_in(self, folder: Path) -> Checkpoint | None:
@@ -131,30 +157,53 @@ class Files:
         if (name := self.name_in(folder)) is None and _has_several(folder):
             return None
         for each in (folder / (name or TRANSFORMERS[0]), folder):
-            if (checkpoint := self._model_checkpoint(each)).variants:
+            own = [file for file in self.origins if file.parent.resolve() == each.resolve()] or model_files(each)
+            if own and (checkpoint := self._model_checkpoint(own[0])).variants:
                 return checkpoint
         return None
 
-    def _own_part(self, saved: SavedWeights) -> Checkpoint:
-        # `save` calls a bare transformer `transformer`, whichever of a pipeline's it was.
-        is_only = self.is_alone and len(saved.checkpoints) < 2 and not _has_several(saved.path.parent)
-        return saved.checkpoint(None if is_only else self.name_in(saved.path.parent))
+    def _own_part(self, saved: SavedWeights, is_asked: bool) -> Checkpoint:
+        """Returns this transformer's tensors. One that was saved bare, with no known name, is called `transformer`."""
+        may_be_unnamed = "unnamed" in saved.metadata or (not saved.bases and len(saved.checkpoints) < 2)
+        if may_be_unnamed and self.is_alone and (is_asked or not _has_several(saved.path.parent)):
+            return saved.checkpoint(None)
+        return saved.checkpoint(self.name_in(saved.path.parent))
 
-    def _model_checkpoint(self, folder: Path) -> Checkpoint:
-        return variants_in(read_folder(folder) or {}, excerpt(str(folder)), self.model, self.layers)
+    def _is_saved_in(self, folder: Path) -> bool:
+        """Tells whether a saved folder beside the model's files is for this transformer, and not just for another."""
+        if (name := self.name_in(folder)) is None or not (folder / WEIGHTS).is_file():
+            return True
+        metadata = metadata_of(folder / WEIGHTS)
+        if "unnamed" in metadata and _has_several(folder):
+            raise ValueError(
+                f"{excerpt(str(folder / WEIGHTS))} was saved from one transformer without its pipeline, so it does not "
+                "tell which. Apply that folder to that transformer, and a config to the other."
+            )
+        return "unnamed" in metadata or name in json.loads(metadata.get("bases", "{}")) or "bases" not in metadata
+
+    def _model_checkpoint(self, file: Path) -> Checkpoint:
+        return variants_in(read_model(file), excerpt(str(file.parent)), self.model, self.layers)
 
     @functools.cached_property
     def _trained_origin(self) -> tuple[Path | None, Checkpoint] | None:
         """Returns the saved folder that came with the model and the tensors in its own files, unless it has neither."""
         internals.check_origin_is_noted()
-        found = [(saved_folder_of(x), self._model_checkpoint(x)) for x in self.origins]
-        trained = [(folder, checkpoint) for folder, checkpoint in found if folder or checkpoint.variants]
-        if trained and len(found) > 1:
+        found = {}  # by their files. Revisions in a cache link to the same ones where they have not changed.
+        for file in self.origins:
+            folder, checkpoint = saved_folder_of(file.parent), self._model_checkpoint(file)
+            folder = folder if folder is not None and self._is_saved_in(folder) else None
+            files = [*file.parent.iterdir()] * bool(checkpoint.variants)
+            files += [] if folder is None else [folder / CONFIG, folder / WEIGHTS]
+            subfolder = file.parent.name if files and file.parent.name in TRANSFORMERS else None
+            found[subfolder, frozenset(map(Path.resolve, files))] = (folder, checkpoint) if files else None
+        if len(found) > 1:
+            where = next(each[1].where for each in found.values() if each)
             raise ValueError(
-                f"{trained[0][1].where} holds a trained sparse attention, but vidattn cannot tell whether this "
-                f"{type(self.model).__name__} came from there. Pass a config, and any weights as weights=."
+                f"{where} holds a trained sparse attention, but vidattn cannot tell whether this "
+                f"{type(self.model).__name__} came from there. Give apply a config, and for any weights the path of "
+                "their folder as weights=."
             )
-        return trained[0] if trained else None
+        return next(iter(found.values()), None)
 
 
 def saved_folder(source: Source | Snapshot) -> Path | None:
@@ -202,14 +251,16 @@ def _has_several(folder: Path) -> bool:
 
 
 def _agree(own: Checkpoint, other: Checkpoint) -> bool:
-    """Tells whether the tensors that both have are equal, in the other's dtype."""
-    pairs = (
-        (stored[path].read(), each.read())
-        for key, stored in own.variants.items()
-        for path, each in other.variants.get(key, {}).items()
-        if path in stored
-    )
-    return all(torch.equal(x.to(y.dtype), y) for x, y in pairs)
+    """Tells whether each of the other's tensors is in `own` too, and equal to it in the other's dtype."""
+    pairs = [
+        (own.variants.get(key, {}).get(path), x) for key, each in other.variants.items() for path, x in each.items()
+    ]
+    return all(x is not None and torch.equal(x.read().to((value := y.read()).dtype), value) for x, y in pairs)
+
+
+def _is_newer(checkpoint: Checkpoint, saved: SavedWeights) -> bool:
+    """Tells whether a model's own file is known to have been written after the saved weights in its folder."""
+    return "supersedes" in saved.metadata and id_of(checkpoint) not in saved.metadata["supersedes"].split()
 
 
 def _checked(weights: object) -> Location:

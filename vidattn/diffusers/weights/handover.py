@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +30,10 @@ class Handover:
         overwrites: the checkpoint was asked for, so it must serve every variant, and comes before the values in memory.
     """
 
-    def __init__(self, values: Values, find: Callable[[], Checkpoint | None], overwrites: bool) -> None:
-        self.values, self.find, self.overwrites = values, find, overwrites
+    def __init__(
+        self, model: nn.Module, values: Values, find: Callable[[], Checkpoint | None], overwrites: bool
+    ) -> None:
+        self.model, self.values, self.find, self.overwrites = model, values, find, overwrites
         self.slots: dict[nn.Module, list[Slot]] = {}
         self.checkpoint: Checkpoint | None = None
         self.new: list[nn.Module] = []  # the variants that start untrained
@@ -76,11 +79,11 @@ class Handover:
             check_fit(f"layer {number} has kept {name}.{path}", loaded[path], fresh[path])
         holders, waiting = [new], set(fresh)
         for old in slot.holders:
-            paths = self._same_at_start(old, new) & waiting
-            self._hand_over(name, old, new, paths, set(loaded))
+            paths = self._same_at_start(old, new) & waiting & old.held
+            self._hand_over(name, old, new, paths, set(loaded), slot.name is not None and old is slot.holders[0])
             waiting -= paths
-            if paths != old.shapes.keys():
-                holders.append(old)
+            if held := old.held - paths:
+                holders.append(old._replace(held=held))
         for path, x in tensors_of(new.variant).items():
             if path in loaded:
                 self._changes.append(partial(write, x, loaded[path]))
@@ -102,7 +105,7 @@ class Handover:
             trained = next((x for x in others if x.kind == slot.kind and x.has_values), None)
             if trained is not None and not slot.holders:
                 paths = trained.loaded.keys() | {x for old in trained.holders for x in self._same_at_start(old, new)}
-                return {path: x for path, x in trained.read(name, self.values).items() if path in paths}
+                return {path: x for path, x in trained.read(trained.name or name, self.values).items() if path in paths}
             self.open_checkpoint()
         if self.checkpoint is None:
             return {}
@@ -121,7 +124,9 @@ class Handover:
         elif old.name is None and (self.overwrites or not old.has_values):
             self.slots[layer] = [replace(x, loaded=loaded, has_values=True) if x is old else x for x in slots]
 
-    def _hand_over(self, name: str, old: Holder, new: Holder, paths: set[str], loaded: set[str]) -> None:
+    def _hand_over(
+        self, name: str, old: Holder, new: Holder, paths: set[str], loaded: set[str], is_in_use: bool
+    ) -> None:
         """Puts the old variant's tensors at `paths` into the new one, but for those that could not be `loaded` into.
 
         A part of the variant goes whole, with the adapters, hooks and shards that other code has given it.
@@ -133,7 +138,7 @@ class Handover:
         for part, module in old.variant.named_children():
             before, after = ({x for x in each.shapes if x.startswith(f"{part}.")} for each in (old, new))
             if before and before == after and before <= paths and _is_rebuilt_alike(old, new, part):
-                setattr(new.variant, part, module)
+                setattr(new.variant, part, module if is_in_use else self._with_model_s_adapters(module))
                 paths -= before
         for path in paths:
             owner, _, attribute = path.rpartition(".")
@@ -145,11 +150,27 @@ class Handover:
             else:
                 write(tensors_of(new.variant)[path], self.values.read(name, old.variant, old.shapes)[path])
 
+    def _with_model_s_adapters(self, part: Any) -> nn.Module:
+        """Returns a part that was aside, after what PEFT has since done to the model's adapters."""
+        if not hasattr(part, "base_layer"):
+            return part
+        if not getattr(self.model, "peft_config", None):  # They were unloaded.
+            return part.base_layer
+        other: Any = next((module for module in self.model.modules() if hasattr(module, "base_layer")), part)
+        if other.disable_adapters != part.disable_adapters:
+            self._changes.append(partial(part.enable_adapters, not other.disable_adapters))
+        if other.active_adapters != part.active_adapters:
+            self._changes.append(partial(part.set_adapter, other.active_adapters))
+        return part
+
     def _same_at_start(self, old: Holder, new: Holder) -> set[str]:
-        """Names the tensors that two rules' variants start alike, given the same random numbers."""
+        """Names the tensors that two rules' variants start alike, or at random in the same shape."""
         if (key := (id(old.rule), id(new.rule), *old.sizes.items(), *new.sizes.items())) not in self._same:
             before, after = _at_start(old), _at_start(new)
-            self._same[key] = {x for x in before.keys() & after.keys() if torch.equal(before[x].cpu(), after[x].cpu())}
+            both = {x for x in before.keys() & after.keys() if before[x].shape == after[x].shape}
+            differing = {x for x in both if not torch.equal(before[x].cpu(), after[x].cpu())}
+            again = _at_start(new) if differing else {}  # A generator other than PyTorch's is not forked.
+            self._same[key] = both - {x for x in differing if torch.equal(again[x].cpu(), after[x].cpu())}
         return self._same[key]
 
 
@@ -169,7 +190,7 @@ def _holders(schedule: LayerSchedule) -> dict[str, Holder]:
     for name, rule in zip(schedule.names[::-1], schedule.rules[::-1], strict=True):
         variant = getattr(schedule, name)
         if shapes := {path: x.shape for path, x in tensors_of(variant).items()}:
-            result[name] = Holder(variant, rule, schedule.sizes, shapes)
+            result[name] = Holder(variant, rule, schedule.sizes, shapes, frozenset(shapes))
     return result
 
 

@@ -17,6 +17,8 @@ from vidattn.diffusers.weights.values import Values, is_sharded, tensors_of
 from vidattn.diffusers.weights.variants import dtype_of
 
 _SLOTS, _LINEAGE = "_vidattn_slots", "_vidattn_lineage"
+_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_CASTS = torch.float32, torch.float16, torch.bfloat16, *_FP8
 _LARGE = 2**24  # bytes. A model's unused weights leave the GPU if they take more.
 
 
@@ -27,6 +29,7 @@ class Holder(NamedTuple):
     rule: Rule
     sizes: Sizes
     shapes: dict[str, torch.Size]
+    held: frozenset[str]  # the paths of the tensors that no later variant has taken over
 
 
 @dataclass(frozen=True)
@@ -47,16 +50,19 @@ class Slot:
     loaded: dict[str, Tensor] = field(default_factory=dict)
     name: str | None = None  # in the config that is applied, if that uses them
     has_values: bool = False
-    extremes: object = None
+    extremes: Sequence[tuple[float, ...] | None] = ()
     dtype: torch.dtype | None = None
 
     def read(self, name: str, values: Values) -> dict[str, Tensor]:
-        """Returns copies of the true values, or refuses."""
-        result: dict[str, Tensor] = {}
-        for holder in reversed(self.holders):
-            if not holder.shapes.keys() <= self.loaded.keys():
-                result |= values.read(name, holder.variant, holder.shapes)
-        return result | self.loaded
+        """Returns copies of the true values, or refuses. The path of a tensor that was displaced gets a `~`."""
+        result = dict(self.loaded)
+        superseded = set(self.loaded)
+        for holder in self.holders:
+            paths, superseded = holder.held - superseded, superseded - holder.held
+            own = values.read(name, holder.variant, holder.shapes) if paths else {}
+            for path in sorted(paths):
+                result[next(x for n in itertools.count() if (x := path + "~" * n) not in result)] = own[path]
+        return result
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Lineage:
 
     config: Config | None = None  # that they were trained under, or loaded with
     base: str | None = None  # an id of the stock weights before any training
+    name: str | None = None  # that it had in a pipeline
+    is_as_loaded: bool = False  # They have not changed since they were loaded.
     saves: frozenset[tuple[str, str]] = frozenset()  # the files that it has loaded or written: their id, and its name
 
 
@@ -92,10 +100,19 @@ def values_of(model: nn.Module, layers: Sequence[nn.Module]) -> Values:
     return Values([model, *kept] if kept else [])
 
 
-def extremes_of(variant: nn.Module, values: Values) -> object:
+def extremes_of(variant: nn.Module, values: Values) -> list[tuple[float, ...] | None]:
     """Returns what nearly any training changes, and no move between devices does."""
-    tensors = [values.local(x) for x in tensors_of(variant).values()]
+    tensors = [values.local(x.float() if x.dtype in _FP8 else x) for x in tensors_of(variant).values()]
     return [None if x is None or not x.numel() else (x.amin().item(), x.amax().item()) for x in tensors]
+
+
+def has_changed(before: Slot, after: Slot) -> bool:
+    """Tells whether a slot's values differ by more than a cast."""
+
+    def is_cast(old: tuple[float, ...] | None, new: tuple[float, ...] | None) -> bool:
+        return old == new or (old is not None and any(new == (*torch.tensor(old).to(x).tolist(),) for x in _CASTS))
+
+    return len(before.extremes) != len(after.extremes) or not all(map(is_cast, before.extremes, after.extremes))
 
 
 def looked_at(layer: nn.Module, values: Values) -> list[Slot]:
@@ -103,9 +120,8 @@ def looked_at(layer: nn.Module, values: Values) -> list[Slot]:
     result = []
     for slot in slots_of(layer):
         if slot.name is not None:
-            extremes = extremes_of(slot.holders[0].variant, values)
-            has_values = slot.has_values or extremes != slot.extremes
-            slot = replace(slot, has_values=has_values, extremes=extremes, dtype=dtype_of(layer))
+            now = replace(slot, extremes=extremes_of(slot.holders[0].variant, values), dtype=dtype_of(layer))
+            slot = replace(now, has_values=slot.has_values or has_changed(slot, now))
         result.append(slot)
     return result
 

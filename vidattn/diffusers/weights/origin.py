@@ -1,6 +1,7 @@
-"""Finds the folder that a model was loaded from. It asks the hub only what the cache cannot tell."""
+"""Finds the files that a model was loaded from. It asks the hub only what the cache cannot tell."""
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,43 +13,48 @@ from torch import nn
 from vidattn.config.saved import CONFIG, WEIGHTS
 from vidattn.config.types import TRANSFORMERS
 from vidattn.diffusers import internals
-from vidattn.diffusers.weights.checkpoints import Snapshot, folder_with, is_hub_name, model_file, read_folder
+from vidattn.diffusers.weights.checkpoints import Snapshot, folder_with, is_hub_name, model_files, read_model
 from vidattn.diffusers.weights.published import plain_name
-from vidattn.diffusers.weights.values import stock_sample
+from vidattn.diffusers.weights.values import StockSample, stock_sample
+
+_MIN_LIKENESS = 0.5  # the cosine of a model's weights and a file's. Training leaves it near 1, and others' is near 0.
 
 
 def origins_of(model: nn.Module, layers: Sequence[nn.Module], name: str | None) -> list[Path]:
-    """Returns the folders that may hold the model's files: one, unless nothing tells several apart.
+    """Returns the files that may hold the model's weights: one, unless nothing tells several apart.
 
-    Diffusers notes a model's folder or hub name, but not its subfolder or revision. So where there is a choice, one
-    of its weights is compared with the files, and then its `name` in its pipeline decides.
+    Diffusers notes a model's folder or hub name, but not its subfolder, variant or revision, and `from_config` copies
+    that note to other models. So one of the weights is compared with the files. Then its `name` in a pipeline decides.
     """
     if not (source := internals.loaded_from(model)):
         return []
     roots = [Path(source)] if os.path.isdir(source) else []
     if is_hub_name(source):
         cached = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "snapshots")
-        roots = sorted(cached.glob("*"), key=os.path.getmtime)
-    folders = [folder for root in roots for folder in (root, *sorted(root.glob("*/"))) if model_file(folder)]
-    if len(folders) > 1:
-        key, values = stock_sample(model, layers)
-        stored = {x: read for x in folders if (read := (read_folder(x) or {}).get(plain_name(key)))}
-        same = [
-            x for x, read in stored.items() if len(stored) > 1 and values is not None and _starts_with(read(), values)
-        ]
-        folders = same or [folder for folder in stored if folder in roots] or list(stored)
-    folders = [folder for folder in folders if folder.name == name] or folders
-    # Revisions that changed only other files link to the same weights. The latest stands for them all.
-    return list({(x.name if x not in roots else "", *_linked_files(x)): x for x in folders}.values())
+        roots = sorted(cached.glob("*"))
+    files = [file for root in roots for folder in (root, *sorted(root.glob("*/"))) for file in model_files(folder)]
+    sample = stock_sample(model, layers) if files else None
+    distances = {file: found for file in files if sample and (found := _distance(file, sample)) is not None}
+    nearest = [file for file, distance in distances.items() if distance == min(distances.values())]
+    for is_likely in (lambda folder: folder in roots, lambda folder: folder.name == name):
+        nearest = [file for file in nearest if is_likely(file.parent)] or nearest
+    return list({file.parent: file for file in nearest[::-1]}.values())
 
 
-def _starts_with(stored: torch.Tensor, values: torch.Tensor) -> bool:
-    own = stored.flatten()[: len(values)].float()
-    return own.shape == values.shape and torch.allclose(own, values.float(), rtol=2**-7, atol=2**-24)
-
-
-def _linked_files(folder: Path) -> list[Path]:
-    return sorted(path.resolve() for path in folder.glob("diffusion_pytorch_model*"))
+def _distance(file: Path, sample: StockSample) -> float | None:
+    """Returns how far a file's weights are from the model's, or None if they cannot be the same model's."""
+    try:
+        tensors, key = read_model(file), plain_name(sample.name)
+        if (read := tensors.get(key)) is None or sample.values is None:  # A quantiser may rename a layer's tensors.
+            return math.inf if any(name.startswith(key.rpartition(".")[0]) for name in tensors) else None
+        stored, own = read().flatten()[: len(sample.values)], sample.values.float()
+    except ValueError:  # The model was not loaded from a file that cannot be read.
+        return None
+    if stored.shape != own.shape or not stored.is_floating_point():  # It is quantised.
+        return math.inf
+    stored = stored.bfloat16().float()
+    distance = (stored - own).norm().item()
+    return distance if distance == 0 or torch.cosine_similarity(stored, own, 0) > _MIN_LIKENESS else None
 
 
 def saved_folder_of(origin: Path) -> Path | None:

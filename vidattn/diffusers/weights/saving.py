@@ -18,39 +18,51 @@ from vidattn.config.types import TRANSFORMERS, Config, Rule
 from vidattn.config.writer import config_text
 from vidattn.diffusers.weights.checkpoints import Location
 from vidattn.diffusers.weights.files import Files, id_of
-from vidattn.diffusers.weights.kept import Lineage, keep_lineage, lineage_of, named, slots_of, values_of
+from vidattn.diffusers.weights.kept import Lineage, keep_lineage, lineage_of, looked_at, named, slots_of, values_of
 
 # The transformers that this process has saved, by the id of the file and their name in it.
 _SAVED: "weakref.WeakValueDictionary[tuple[str, str], nn.Module]" = weakref.WeakValueDictionary()
 
 
-def write(transformers: Mapping[str, Files], configs: Mapping[str, Config | None], folder: Location) -> None:
-    """Saves transformers by name. One with no config is saved as dense."""
+def write(configs: Mapping[Files, Config | None], folder: Location) -> None:
+    """Saves transformers with their configs. One that has none is saved as dense."""
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path, got {type(folder).__name__}")
     folder, tensors, spare = Path(os.path.expanduser(folder)), dict[str, Tensor](), list[str]()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{excerpt(str(folder))} is a file, not a folder")
+    old = SavedWeights(folder / WEIGHTS) if (folder / WEIGHTS).exists() else None
+    names = {files: files.name or _name_of_bare(files, old) for files in configs}
+    transformers = {name or TRANSFORMERS[0]: files for files, name in names.items()}
     for name, each in transformers.items():
         own, unused = _tensors_of(name, each)
         tensors, spare = tensors | own, spare + unused
     saved_id = digest(tensors)
-    if (folder / WEIGHTS).exists():
-        _check_replaceable(SavedWeights(folder / WEIGHTS), transformers, tensors, saved_id)
+    if old is not None:
+        _check_replaceable(old, transformers, tensors, saved_id)
     lineages = {name: lineage_of(each.model) or Lineage() for name, each in transformers.items()}
-    beside = [found for each in transformers.values() if tensors and (found := each.model_checkpoint_in(folder))]
+    beside = [found for each in transformers.values() if (found := each.model_checkpoint_in(folder))]
     metadata = {
         "weights_id": saved_id,
         "bases": json.dumps({name: lineage.base for name, lineage in lineages.items()}),
         "spare": json.dumps(spare),
         "supersedes": " ".join(map(id_of, beside)),
-    }
-    text = config_text(replace(_joined(configs), weights_id=saved_id if tensors else None))
+    } | ({"unnamed": "1"} if None in names.values() else {})
+    config = _joined({name: configs[files] for name, files in transformers.items()})
+    text = config_text(replace(config, weights_id=saved_id if tensors else None))
     _replace_files(folder, text, tensors, FORMAT | metadata)
     for name, each in transformers.items():
         if tensors:
             keep_lineage(each.model, replace(lineages[name], saves=lineages[name].saves | {(saved_id, name)}))
             _SAVED[saved_id, name] = each.model
+
+
+def _name_of_bare(files: Files, old: SavedWeights | None) -> str | None:
+    """Returns the name of a transformer that came without its pipeline: at best, that in the file that it replaces."""
+    saves = (lineage_of(files.model) or Lineage()).saves
+    if old is not None and (name := dict(saves).get(old.id)) is not None:
+        return None if "unnamed" in old.metadata else name
+    return files.known_name()
 
 
 def _tensors_of(name: str, files: Files) -> tuple[dict[str, Tensor], list[str]]:
@@ -73,17 +85,26 @@ def _check_replaceable(
     A transformer is the same if it has loaded or written the file, or began from the same stock weights, as when a
     script runs again.
     """
-    remedy = "Save into another folder, or delete that file."
+    remedy = "Save into another folder, or delete that file. To save two transformers together, pass their pipeline."
     if dropped := sorted(old.tensors.keys() - tensors.keys()):
         raise ValueError(f"{old.where} holds {dropped[0]}, which this model lacks and saving would drop. {remedy}")
-    bases = json.loads(old.metadata.get("bases", "{}"))
     for name in old.checkpoints if old.id != saved_id else ():
-        model = transformers[name].model
-        lineage, writer = lineage_of(model) or Lineage(), _SAVED.get((old.id, name), model)
-        is_same_base = lineage.base is not None and lineage.base == bases.get(name)
-        if (old.id, name) not in lineage.saves and not (is_same_base and writer is model):
-            hint = " A pipeline's transformers are saved together, by passing the pipeline." * (name == TRANSFORMERS[0])
-            raise ValueError(f"{old.where} holds the weights of another transformer. {remedy}{hint}")
+        files = transformers[name]
+        own = lineage_of(files.model) or Lineage()
+        writer = lineage_of(_SAVED.get((old.id, name), files.model)) or Lineage()
+        if (old.id, name) in own.saves:
+            continue
+        if name not in old.bases:
+            raise ValueError(
+                f"{old.where} does not tell whose weights it holds, and this model has not loaded it. {remedy}"
+            )
+        if own.base is None or own.base != old.bases[name] or (writer != own and not writer.saves & own.saves):
+            raise ValueError(f"{old.where} holds the weights of another transformer. {remedy}")
+        values = values_of(files.model, files.layers)
+        if not any(slot.has_values for layer in files.layers for slot in looked_at(layer, values)):
+            raise ValueError(
+                f"{old.where} holds weights that this model has not loaded, and its own are untrained. {remedy}"
+            )
 
 
 def _joined(configs: Mapping[str, Config | None]) -> Config:
