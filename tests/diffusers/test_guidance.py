@@ -52,7 +52,8 @@ def test_the_default_shares_in_every_step_and_keeps_nothing_between_them():
 def test_state_is_freed_by_the_last_branch(guidance, kept, set_step):
     (pipe, arguments), sizes = wan(guidance_scale=guidance), []
     if set_step:
-        arguments["callback_on_step_end"] = lambda _, step, *__: vidattn.set_step(pipe, step + 1, 9) or {}
+        prepare = pipe.prepare_latents  # It runs after set_timesteps, which would clear the step.
+        pipe.prepare_latents = lambda *given: vidattn.set_step(pipe, 2, 9) or prepare(*given)
     with watched() as seen, pipe.transformer.register_forward_hook(lambda *_: sizes.append(seen.bytes())):
         generate(pipe, arguments)
         assert not seen.bytes()
