@@ -73,9 +73,8 @@ def site(source, tmp_path_factory):
 
 
 def test_a_wheel_runs_a_preset_in_a_pipeline(site, tmp_path):
-    (tmp_path / "tests").mkdir()
-    for name in ("__init__.py", "oracle.py", "tiny_models.py", "tiny_pipelines.py"):
-        shutil.copy(ROOT / "tests" / name, tmp_path / "tests")
+    shutil.copytree(ROOT / "tests/helpers", tmp_path / "tests/helpers")
+    (tmp_path / "tests/__init__.py").touch()
     package, *files = map(Path, run(sys.executable, "-c", GENERATE, cwd=tmp_path, site=site).splitlines())
     assert package == site / "vidattn/__init__.py"
     assert files == [site / "vidattn/presets" / f"{name}.yaml" for name in presets()]
