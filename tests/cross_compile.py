@@ -24,6 +24,7 @@ from vidattn.compat import flash_attn_func, flash_attn_varlen_func, parallel_sof
 from vidattn.core.capabilities import ARCHITECTURES, architecture_named
 from vidattn.core.settings import override
 from vidattn.ops import cache
+from vidattn.ops.norm_rope import norm_rope
 
 # Shared memory for one block, in bytes. The compiler does not check it.
 LIMITS = {row.name.replace("sm", "sm_"): row.shared_bytes for row in ARCHITECTURES}
@@ -104,6 +105,12 @@ def guided(size, dtype=torch.bfloat16, **options):
             schedule(*tensors, step=0, steps=2, branch=branch, grid=(4, 16, 16))
 
 
+def norm_and_rope():
+    for heads, size in ((12, 128), (40, 128), (3, 24)):
+        x, angles = torch.zeros(1, 100, heads, size, dtype=torch.bfloat16), torch.zeros(1, 100, 1, size)
+        norm_rope((x, x), (x[0, 0].flatten(),) * 2, angles, angles, 1e-6)
+
+
 def masked(layer):
     return partial(layer, key_mask=torch.ones(1, 1000, dtype=torch.bool))
 
@@ -157,6 +164,7 @@ CASES = {
     **{f"guided-{size}-fp32": partial(guided, size, torch.float32) for size in (24, 256)},
     "8bit-bound": partial(forward_only, cluster(precision="8bit", max_error=0.1), 128),
     "8bit-chunk-64": partial(forward_only, bsa(precision="8bit", chunk=(4, 4, 4)), 128),
+    "norm-rope": norm_and_rope,
     "tile-128": partial(both_ways, vidattn.build({"type": "tile"}), 128),
     "lengths": partial(many_lengths, bsa()),
 }

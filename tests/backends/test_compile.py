@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 SAMPLE = {
     "sm_80": ["bsa-128", "8bit-128"],
     "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256", "topk-128", "correction-fp32"],
-    "sm_89": ["bsa-64", "8bit-128", "8bit-guided"],
+    "sm_89": ["bsa-64", "8bit-128", "8bit-guided", "norm-rope"],
     "sm_90": [
         "bsa-64",
         "bsa-128",
@@ -25,11 +25,12 @@ SAMPLE = {
         "dense-128",
         "8bit-bound",
         "8bit-dense",
+        "norm-rope",
         "softpick-causal-128",
     ],
     "sm_100": ["bsa-128"],
     "sm_120": ["bsa-128"],
-    "gfx942": ["bsa-128", "bsa-256", "cluster-256-fp32"],
+    "gfx942": ["bsa-128", "bsa-256", "cluster-256-fp32", "norm-rope"],
 }
 
 

@@ -142,7 +142,12 @@ def test_a_preset_is_saved_as_its_resolved_rules(preset, tmp_path):
     assert yaml.safe_load(presets()[preset].read_text(encoding="utf-8"))["preset"] == "auto"
     vidattn.apply(model := tiny_models.wan()[0], preset)
     vidattn.save(model, tmp_path)
-    assert yaml.safe_load((tmp_path / "vidattn.yaml").read_text()).keys() == {"version", "attention", "overrides"}
+    assert yaml.safe_load((tmp_path / "vidattn.yaml").read_text()).keys() == {
+        "version",
+        "fuse_norm_rope",
+        "attention",
+        "overrides",
+    }
     assert config_text(applied(tmp_path)) == config_text(load(preset)) and budgets(applied(tmp_path)) == budgets(preset)
 
 

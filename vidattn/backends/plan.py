@@ -9,7 +9,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from vidattn.core.settings import Settings
 
 Buffers = list[Any]  # The real tensors of one run, by number. None stands for one that is not alive.
 Reader = Callable[[Buffers], Any]
+Context = TypeVar("Context", bound=contextlib.AbstractContextManager[Any])
 
 ALIGNMENT = 16  # bytes. Kernels are built apart for addresses that are multiples of this.
 
@@ -65,6 +66,22 @@ class Plan:
         self._constants: set[int] = set()
         self._steps: list[_PlanStep] = []
         self._once = False
+        self._contexts: dict[type, Any] = {}
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        """Ends the planning, before `finish`."""
+        self._contexts = {}
+        self._exits.__exit__(*error)
+
+    def context(self, kind: type[Context]) -> Context:
+        """Returns the plan's one `kind(plan)`, which is entered at its first use, and left when planning ends."""
+        if kind not in self._contexts:
+            self._contexts[kind] = self._exits.enter_context(kind(self))  # type: ignore[call-arg]
+        return self._contexts[kind]
 
     def input(self, x: Tensor) -> Tensor:
         """Returns a placeholder for the next tensor that `run` takes. Inputs come before all other buffers."""

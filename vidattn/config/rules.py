@@ -9,9 +9,10 @@ from vidattn.config.dials import BUDGETS, DIALS, warmup_for, with_budget, with_d
 from vidattn.config.errors import Place, check_keys, show, suggest
 from vidattn.config.reader import Source, file_of, presets, read
 from vidattn.config.selectors import is_list, read_attention, read_bound, read_override
+from vidattn.config.spellings import unquoted
 from vidattn.config.types import Config, Rule, Steps
 
-KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides", "weights_id"
+KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides", "fuse_norm_rope", "weights_id"
 
 
 def load(source: Source | Config, **dials: Any) -> Config:
@@ -35,7 +36,12 @@ def as_config(data: Any, place: Place) -> Config:
     rules = tuple(_rules(data, place))
     if not isinstance(weights_id := data.get("weights_id"), str | None):
         raise (place / "weights_id").error(f"expected the id that save wrote, got {show(weights_id)}")
-    return Config(rules, weights_id=weights_id)
+    fuses = unquoted(given) if isinstance(given := data.get("fuse_norm_rope"), str) else given
+    if fuses is None:
+        fuses = "preset" in data and _preset(data["preset"], place / "preset").fuse_norm_rope
+    if not isinstance(fuses, bool):
+        raise (place / "fuse_norm_rope").error(f"expected true or false, got {show(fuses)}")
+    return Config(rules, weights_id=weights_id, fuse_norm_rope=fuses)
 
 
 def _checked(rules: list[Rule]) -> list[Rule]:

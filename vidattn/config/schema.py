@@ -136,6 +136,10 @@ def schema_text(variants: Mapping[str, type[Attention]]) -> str:
     stage = {"first": {"anyOf": _STEP_BOUND}} | {name: {"anyOf": _SHARE} for name in BUDGETS}
     file = {
         "version": {"enum": [1, "1"]},
+        "fuse_norm_rope": {
+            "description": "Run q's and k's norm and RoPE in one kernel, where the model allows it.",
+            "anyOf": [{"type": ["boolean", "null"]}, _any_case(spellings.TRUTHS)],
+        },
         "weights_id": {"description": "Pairs a saved config with its weights.", "type": ["string", "null"]},
         "preset": {"description": "The preset that this config differs from.", "anyOf": _words(list(presets()))},
         "attention": _ref("attention"),

@@ -130,6 +130,7 @@ class Config:
     rules: tuple[Rule, ...]
     file: Path | None = None  # that it was read from
     weights_id: str | None = None  # of the weights that were saved with it
+    fuse_norm_rope: bool = False
 
     def place_of(self, selector: str) -> Place | None:
         """Returns where the config first uses a selector, or None if it does not."""

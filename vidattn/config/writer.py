@@ -51,7 +51,8 @@ def plain_variant(attention: Mapping[str, Any], place: Place) -> dict[str, Any]:
 def config_text(config: Config) -> str:
     """Returns the text of a file with the same rules."""
     default, *overrides = map(_rule, config.rules)
-    head = {"version": 1} | ({} if config.weights_id is None else {"weights_id": config.weights_id})
+    head: dict[str, Any] = {"version": 1} | ({} if config.weights_id is None else {"weights_id": config.weights_id})
+    head |= {"fuse_norm_rope": True} if config.fuse_norm_rope else {}
     return dump(head | default | ({"overrides": overrides} if overrides else {}))
 
 

@@ -176,6 +176,15 @@ def running_node_number() -> int | None:
     return node and node_number(node)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Tells whether calling a module may run hooks, its own or global ones. It says so too if it cannot tell."""
+    own = (getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
+    shared = (
+        getattr(torch.nn.modules.module, name, True) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")
+    )
+    return any(own) or any(shared)
+
+
 def never_compiled(function: Function) -> Function:
     """Does what `torch.compiler.disable` does, but waits for the first call to import the compiler."""
     return cast(Function, (_disable_dynamo or torch.compiler.disable)(function))

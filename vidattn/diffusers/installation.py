@@ -122,7 +122,7 @@ class Installation:
         tokens, states = grid.tokens, {}
         for layer, choice in zip(self.layers, choices, strict=True):
             stock_below = _stock_below(choice, tokens) if unseen else 0
-            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below)
+            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, self.config.fuse_norm_rope)
         step = progress and progress.step
         site = functools.partial(_site, self.variants, self.numbers, step, step_known and step != FIRST_STEP)
         latents = (

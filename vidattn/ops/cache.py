@@ -69,8 +69,9 @@ def _target(device: torch.device, stream: int, capturing: bool) -> Target:
 
 
 def _build(build: Builder, arguments: tuple[Any, ...], target: Target) -> Plan:
-    plan = Plan(target)
-    plan.finish(build(plan, *map_leaves(lambda x: plan.input(x) if isinstance(x, Tensor) else x, arguments)))
+    with Plan(target) as plan:
+        outputs = build(plan, *map_leaves(lambda x: plan.input(x) if isinstance(x, Tensor) else x, arguments))
+    plan.finish(outputs)
     return plan
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Buffers, Plan, Reader, reader
+from vidattn.backends.triton.compiler import Compiler
 from vidattn.core.records import leaves, map_leaves
 
 
@@ -48,20 +50,22 @@ def launch(plan: Plan, kernel: Any, programs: int, *arguments: Any, **options: A
     """Adds a step that launches `kernel`. `options` are Triton's, such as `num_warps`."""
     grid = programs, 1, 1
     uses = tuple(x.descriptor.base if isinstance(x, Descriptor) else x for x in leaves(arguments))
+    compiler = plan.context(Compiler)
     compiled = kernel.warmup(*map_leaves(_for_compiling, arguments), grid=grid, **options)
     arguments = map_leaves(lambda x: int(x) if isinstance(x, Stride) else x, arguments)
     if compiled is None:  # Triton's interpreter takes tensors.
-        start, read_tensor = functools.partial(kernel[grid], **options), plan.tensor_reader
+        launcher: Callable[[], Any] = functools.partial(kernel.__getitem__, grid)
+        read_tensor = plan.tensor_reader
     else:
-        stream = torch.cuda.current_stream().cuda_stream if plan.target.device.type == "cuda" else None
-        start, read_tensor = functools.partial(compiled[grid], stream=stream), plan.address_reader
+        launcher, read_tensor = compiler.launcher(compiled, grid), plan.address_reader
+        options = {"stream": torch.cuda.current_stream().cuda_stream if plan.target.device.type == "cuda" else None}
         arguments = _plain(arguments)
 
     def read_leaf(x: Tensor | Descriptor) -> Reader:
         return _descriptor_reader(plan, x.descriptor) if isinstance(x, Descriptor) else read_tensor(x)
 
     read = reader(arguments, read_leaf, (Tensor, Descriptor))
-    plan.add(lambda buffers: start(*read(buffers)), uses)
+    plan.add(lambda buffers: launcher()(*read(buffers), **options), uses)
 
 
 def _for_compiling(x: Any) -> Any:

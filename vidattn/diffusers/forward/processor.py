@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vidattn.core.torch_internals import SDPA, in_backward
+from vidattn.diffusers.forward import fused
 from vidattn.diffusers.forward.backend import is_plain_dense
 from vidattn.diffusers.forward.mounts import mount, mounted
 from vidattn.diffusers.forward.recompute import forward_of_running_node
@@ -56,6 +57,8 @@ class Runner(nn.Module):
         state = self.slot.state
         if state is None and self.variants is not None:
             state = self._recomputed_state()
+        if not torch.compiler.is_compiling() and state and state.fuses and fused.can_fuse(self.stock, args, kwargs):
+            stock, native = functools.partial(fused.attend, stock), functools.partial(fused.attend, native)
         if state is None or (state.stock_below and _most_queries(args, kwargs) < state.stock_below):
             return stock(*args, **kwargs)
         if not sees_calls() or (forward := self.slot.forward or self._recomputed_forward()) is None:

@@ -23,6 +23,7 @@ class LayerState(NamedTuple):
     causal_frames: int = 1  # Above 1, each block of so many frames sees only itself and the blocks before it.
     parallel: ContextParallel | None = None  # Under context parallelism, the layer sees one rank's tokens.
     stock_below: int = 0  # With fewer queries, the layer runs as stock, and its SDPA call is not intercepted.
+    fuses: bool = False  # q's and k's norm and RoPE may run in one kernel.
 
 
 @dataclass(eq=False)

@@ -109,11 +109,12 @@ def _check_replaceable(
 
 def _joined(configs: Mapping[str, Config | None]) -> Config:
     """Returns one config for all transformers. Where they differ, each one's rules name it."""
-    own = {name: Config((config or load("dense")).rules) for name, config in configs.items()}
+    own = {name: replace(config or load("dense"), weights_id=None) for name, config in configs.items()}
     if len({config_text(config) for config in own.values()}) == 1:
         return next(iter(own.values()))
     rules: Sequence[Rule] = [replace(rule, transformer=name) for name, config in own.items() for rule in config.rules]
-    return Config((replace(rules[0], transformer=None), *rules[1:]))
+    fuses = all(config.fuse_norm_rope for config in own.values())
+    return Config((replace(rules[0], transformer=None), *rules[1:]), fuse_norm_rope=fuses)
 
 
 def _replace_files(folder: Path, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
