@@ -25,6 +25,7 @@ COMMANDS = {
     "bound": ["bound time", "bound videos"],
     "bsa": ["bsa"],
     "calls": ["calls"],
+    "cold_start": ["cold_start"],
     "fidelity": ["fidelity outputs/footage --picture docs/images/fidelity.png"],
     "lengths": ["lengths time", "lengths plot docs/images/lengths.png"],
     "quality": ["quality time", "quality plot docs/images/quality.png"],

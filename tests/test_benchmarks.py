@@ -95,7 +95,7 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
 @pytest.mark.parametrize(
     "command",
     [
-        *("bsa", "calls", "older_gpus", "refresh", "runs", "zoo", "wan", "tune wan"),
+        *("bsa", "calls", "cold_start", "older_gpus", "refresh", "runs", "zoo", "wan", "tune wan"),
         *("bound time", "quality time", "lengths time", "peers time", "rival time"),
     ],
 )
