@@ -23,6 +23,7 @@ from vidattn.config.reader import presets
 
 pipe, arguments = tiny_pipelines.wan_pipeline()
 arguments |= dict(height=128, width=192, num_inference_steps=1, guidance_scale=1.0)
+vidattn.apply(pipe, {"attention": "dense", "fuse_norm_rope": True})
 stock = tiny_pipelines.generate(pipe, arguments)
 vidattn.apply(pipe)
 assert torch.equal(tiny_pipelines.generate(pipe, arguments), stock)  # So short a video stays dense.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import vidattn
+from tests.helpers.oracle import ANYWHERE
 from vidattn.diffusers.api import transformers_of
 from vidattn.variants.dense import Dense
 
@@ -104,6 +105,15 @@ def trained(model, config=LEARNED):
     vidattn.apply(model, config)
     for x in (x for each in transformers_of(model) for x in own_weights(each).values()):
         x.detach().add_(torch.randn_like(x) / 4)
+    return model
+
+
+def as_short_default(model):
+    """Leaves a model stock, but for the kernel for norm and RoPE that the default runs on a GPU."""
+    if ANYWHERE == "cuda":
+        vidattn.apply(model, {"attention": "dense", "fuse_norm_rope": True})
+    else:
+        vidattn.remove(model)
     return model
 
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 import vidattn
-from tests.diffusers.probes import BY_STEP, GUIDED, SPARSE, fingerprint, marking, recording, run, tags
+from tests.diffusers.probes import BY_STEP, GUIDED, SPARSE, as_short_default, fingerprint, marking, recording, run, tags
 from tests.helpers import tiny_models, tiny_pipelines
 from tests.helpers.tiny_pipelines import generate
 from vidattn.config.rules import load
@@ -183,8 +183,7 @@ def test_dense_steps_run_on_the_chosen_back_end(how, math_calls):
         vidattn.apply(model, SPARSE)
         run(model, inputs)
         assert len(math_calls) == 2
-        vidattn.remove(model)
-        assert torch.equal(run(model, inputs), dense)
+        assert torch.equal(run(as_short_default(model), inputs), dense)
 
 
 def test_a_replacement_gets_hunyuan_15s_mask_under_the_default_preset(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import vidattn
-from tests.diffusers.probes import BY_STEP, GUIDED, SEEN, recording, run, tags
+from tests.diffusers.probes import BY_STEP, GUIDED, SEEN, as_short_default, recording, run, tags
 from tests.helpers import tiny_models, tiny_pipelines
 from tests.helpers.oracle import ANYWHERE
 from tests.helpers.tiny_models import GRID, TEXT
@@ -89,7 +89,7 @@ def test_a_short_run_gets_one_step_of_warm_up(preset, steps):
 
 def test_the_default_is_stock_on_a_short_video_and_sparse_on_a_long_one():
     pipe, arguments = tiny_pipelines.wan_pipeline()
-    stock = generate(pipe, arguments)
+    stock = generate(as_short_default(pipe), arguments)
     vidattn.apply(pipe)
     assert torch.equal(generate(pipe, arguments), stock)
     with vidattn.record() as calls:  # 10 x 30 x 52 tokens

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import vidattn
-from tests.diffusers.probes import SEEN, SPARSE, fingerprint, marking, recording, run, tags
+from tests.diffusers.probes import SEEN, SPARSE, as_short_default, fingerprint, marking, recording, run, tags
 from tests.helpers import tiny_models
 from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.diffusers.forward.sdpa import ReplaceSdpa
@@ -32,8 +32,8 @@ def test_tokens_counts_the_call_s_queries_with_their_context(name):
 def test_a_short_video_runs_as_stock_unless_it_is_recorded(name, monkeypatch):
     """Intercepting SDPA costs the host time, which a short video would show."""
     (model, inputs), intercepted, attend = tiny_models.MODELS[name](), [], ReplaceSdpa.attend
+    stock = run(as_short_default(model), inputs)
     monkeypatch.setattr(ReplaceSdpa, "attend", lambda *args, **kwargs: intercepted.append(1) or attend(*args, **kwargs))
-    stock = run(model, inputs)
     vidattn.apply(model)
     vidattn.set_step(model, 5, 10)
     assert torch.equal(run(model, inputs), stock) and not intercepted
