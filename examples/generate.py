@@ -23,7 +23,7 @@ from vidattn.cli.keywords import call_keywords
 from vidattn.config.rules import load as load_config
 from vidattn.config.saved import CONFIG
 from vidattn.diffusers.api import transformers_of
-from vidattn.diffusers.weights.files import saved_folder
+from vidattn.diffusers.weights.checkpoints import saved_folder
 
 DEMO_PROMPT = "a yellow triangle moving right"
 DEMO_CONFIG = Path(__file__).with_name("auto-any-size.yaml")

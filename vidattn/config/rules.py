@@ -33,12 +33,17 @@ def as_config(data: Any, place: Place) -> Config:
         and not {"attention", "overrides", "version", "preset"} & data.keys()
     ):
         return Config(tuple(_checked([Rule(dict(data), place)])))
-    rules = tuple(_rules(data, place))
+    if isinstance(data, Mapping) and data.get("version", 1) not in (1, "1"):
+        raise (place / "version").error(f"this release reads version 1, got {show(data['version'])}")
+    check_keys(data, KEYS, place)
+    own = [read_override(item, place / "overrides" / n) for n, item in enumerate(_items(data, "overrides", place))]
+    preset = _preset(data["preset"], place / "preset") if "preset" in data else None
+    rules = tuple(_rules(data, place, preset, own))
     if not isinstance(weights_id := data.get("weights_id"), str | None):
         raise (place / "weights_id").error(f"expected the id that save wrote, got {show(weights_id)}")
     fuses = unquoted(given) if isinstance(given := data.get("fuse_norm_rope"), str) else given
     if fuses is None:
-        fuses = "preset" in data and _preset(data["preset"], place / "preset").fuse_norm_rope
+        fuses = preset is not None and preset.fuse_norm_rope
     if not isinstance(fuses, bool):
         raise (place / "fuse_norm_rope").error(f"expected true or false, got {show(fuses)}")
     return Config(rules, weights_id=weights_id, fuse_norm_rope=fuses)
@@ -58,13 +63,10 @@ def _is_preset(name: object) -> bool:
     return isinstance(name, str) and name.strip().lower() in presets()
 
 
-def _rules(data: Any, place: Place) -> list[Rule]:
-    if isinstance(data, Mapping) and data.get("version", 1) not in (1, "1"):
-        raise (place / "version").error(f"this release reads version 1, got {show(data['version'])}")
-    check_keys(data, KEYS, place)
-    own = [read_override(item, place / "overrides" / n) for n, item in enumerate(_items(data, "overrides", place))]
-    if "preset" in data:
-        default, *others = _preset(data["preset"], place / "preset").rules
+def _rules(data: Mapping[str, Any], place: Place, preset: Config | None, own: list[Rule]) -> list[Rule]:
+    """Returns the rules of a file, given its preset and its `own` overrides."""
+    if preset is not None:
+        default, *others = preset.rules
         owner = f"the preset {data['preset'].strip().lower()}"
     elif dial := next((name for name in BUDGETS if name in data), None):
         example = f"`{{preset: {'auto, sparsity: 80%' if dial == 'sparsity' else 'bounded, max_error: 0.03'}}}`"

@@ -14,9 +14,9 @@ from vidattn.diffusers.forward.hooks import install, installation_of, is_awaited
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.models import nabla
 from vidattn.diffusers.models.families import FAMILIES, attention_layers, family_of, is_transformer
-from vidattn.diffusers.weights.checkpoints import Location
-from vidattn.diffusers.weights.files import Files, saved_folder
-from vidattn.diffusers.weights.kept import Lineage, lineage_of, move_unused_to_cpu
+from vidattn.diffusers.weights.checkpoints import Location, saved_folder
+from vidattn.diffusers.weights.files import Files
+from vidattn.diffusers.weights.kept import lineage_of, move_unused_to_cpu
 from vidattn.diffusers.weights.saving import write
 from vidattn.diffusers.weights.transformer import Weights, warn_of_new_weights
 from vidattn.schedule import as_step
@@ -128,7 +128,7 @@ def save(model: object, folder: Location) -> None:
     transformers = transformers_of(model)
     configs = {each: _applied_config(each) for each in transformers}
     if not any(configs.values()):  # After `remove`, it is the config of the weights that were kept.
-        configs = {each: (lineage_of(each) or Lineage()).config for each in transformers}
+        configs = {each: lineage_of(each).config for each in transformers}
     if not any(configs.values()):
         raise ValueError(f"{type(model).__name__} has no config applied. Call vidattn.apply first.")
     saved = [each for each in transformers if configs[each] or _pipeline(model) is not None]

@@ -48,9 +48,8 @@ def can_fuse(processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
     """Tells whether `attend` can stand for a call of a processor."""
     if torch.is_grad_enabled() or _digest(type(processor).__call__) not in _KNOWN or kwargs.keys() - _ARGUMENTS:
         return False
-    attn, x, context, _, angles = (
-        (dict(zip(_ARGUMENTS, args, strict=False)) | kwargs).get(name) for name in _ARGUMENTS
-    )
+    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    attn, x, context, _, angles = map(given.get, _ARGUMENTS)
     if attn is None or type(x) is not Tensor or x.ndim != 3 or not x.numel() or not has_kernel(x.device):
         return False
     # A checkpoint would recompute it with the stock code, and a mode or a transform would not see the kernel.

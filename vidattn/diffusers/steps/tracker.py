@@ -91,6 +91,11 @@ class StepTracker:
                 if not any(known() is each for known in self.hooked):
                     self.hooked = [*(known for known in self.hooked if known() is not None), weakref.ref(each)]
 
+    def _follow_caller(self) -> None:
+        """Follows the calling pipeline too, so that one which was never passed to `apply` runs at no older set step."""
+        if (scheduler := schedulers.of_calling_pipeline()) is not None:
+            self.follow(scheduler)
+
     def unfollow(self) -> None:
         """Unhooks the schedulers that `follow` hooked."""
         for known in self.hooked:
@@ -102,7 +107,7 @@ class StepTracker:
         own = getattr(self.local, "set", None)
         if step is not None:
             self.follow()
-            self.follow(schedulers.of_calling_pipeline())
+            self._follow_caller()
             earlier = self._set_step()
             goes_on = earlier is not None and step.number > 0 and step.number >= earlier.step.number
             self.local.set = self.last_set = _SetStep(step, earlier.video if earlier and goes_on else object())
@@ -129,8 +134,8 @@ class StepTracker:
         `outcome` returns all that depends on the progress.
         """
         self.follow()
-        if self._set_step() is not None:  # A pipeline that was never passed to `apply` must not run at that step.
-            self.follow(schedulers.of_calling_pipeline())
+        if self._set_step() is not None:
+            self._follow_caller()
         candidates = schedulers.followed_by(self.key)
         if (fixed := self._set_step()) is not None:
             return Progress(fixed.step, self._run_at_set_step(fixed.video, candidates), turn=fixed)
@@ -138,9 +143,8 @@ class StepTracker:
             raise NoScheduler("its pipeline has no scheduler", "use a config with no steps rule, such as cluster")
         if not candidates:
             raise UnknownStep("this transformer follows no pipeline")
-        if (
-            ambiguous_match := vars(self.local).pop("ambiguous_match", None)
-        ) is not None and ambiguous_match.was_wrong():
+        ambiguous_match = vars(self.local).pop("ambiguous_match", None)
+        if ambiguous_match is not None and ambiguous_match.was_wrong():
             why = "two runs take turns on this thread, and the last forward's timestep fitted both"
             raise UnknownStep(why, "give each run a thread of its own")
         given = convention.given(inputs)

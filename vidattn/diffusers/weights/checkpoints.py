@@ -11,7 +11,9 @@ from typing import NamedTuple
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from vidattn.config.errors import excerpt, show
+from vidattn.config.errors import ConfigError, error_at, excerpt, show
+from vidattn.config.reader import Source, presets
+from vidattn.config.saved import CONFIG, WEIGHTS
 from vidattn.config.tensor_files import PICKLES, Tensors, naming_errors, read_file, read_tensor
 
 Location = str | os.PathLike[str]
@@ -62,6 +64,24 @@ def folder_with(source: Location | Snapshot, *files: str) -> Path:
         raise ValueError(
             f"{show(str(source))} is no local path, and could not be fetched from the hub: {excerpt(str(error))}"
         ) from error
+
+
+def saved_folder(source: Source | Snapshot) -> Path | None:
+    """Returns the folder that `source` names, on disk or from the hub, or None if it is another kind of config."""
+    if not isinstance(source, str | os.PathLike | Snapshot):
+        return None
+    try:
+        folder = folder_with(source, CONFIG, WEIGHTS)
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+    is_preset = isinstance(source, str) and source.strip().lower() in presets()
+    if os.path.isfile(folder / CONFIG) and source != "":
+        if is_preset:
+            raise error_at(str(source), None, f"both a preset and a saved folder. For the folder, write ./{source}")
+        return folder
+    if isinstance(source, Snapshot) or is_hub_name(source):
+        raise error_at(str(source), None, f"this repository of the hub has no {CONFIG}")
+    return None
 
 
 def model_files(folder: Path) -> list[Path]:

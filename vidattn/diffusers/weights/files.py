@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from vidattn.config.errors import ConfigError, error_at, excerpt, show
-from vidattn.config.reader import Source, presets
+from vidattn.config.errors import excerpt, show
 from vidattn.config.rules import load
 from vidattn.config.saved import CONFIG, WEIGHTS, Checkpoint, SavedWeights, digest, kind_of, weights_beside
 from vidattn.config.tensor_files import metadata_of, read_file
@@ -27,7 +26,7 @@ from vidattn.diffusers.weights.checkpoints import (
     read_folder,
     read_model,
 )
-from vidattn.diffusers.weights.kept import Lineage, lineage_of
+from vidattn.diffusers.weights.kept import lineage_of
 from vidattn.diffusers.weights.origin import origins_of, saved_folder_of
 from vidattn.diffusers.weights.published import variants_in
 
@@ -69,7 +68,7 @@ class Files:
     def known_name(self) -> str | None:
         """Returns the name that it has in its pipeline, had at an earlier `apply`, or had in the files."""
         names = {file.parent.name for file in self.origins} if self.name is None else set()
-        earlier = (lineage_of(self.model) or Lineage()).name
+        earlier = lineage_of(self.model).name
         return self.name or earlier or (names.pop() if len(names) == 1 and names <= {*TRANSFORMERS} else None)
 
     def trained_config(self, weights: Location | None) -> Config | None:
@@ -204,24 +203,6 @@ class Files:
                 "their folder as weights=."
             )
         return next(iter(found.values()), None)
-
-
-def saved_folder(source: Source | Snapshot) -> Path | None:
-    """Returns the folder that `source` names, on disk or from the hub, or None if it is another kind of config."""
-    if not isinstance(source, str | os.PathLike | Snapshot):
-        return None
-    try:
-        folder = folder_with(source, CONFIG, WEIGHTS)
-    except ValueError as error:
-        raise ConfigError(str(error)) from error
-    is_preset = isinstance(source, str) and source.strip().lower() in presets()
-    if os.path.isfile(folder / CONFIG) and source != "":
-        if is_preset:
-            raise error_at(str(source), None, f"both a preset and a saved folder. For the folder, write ./{source}")
-        return folder
-    if isinstance(source, Snapshot) or is_hub_name(source):
-        raise error_at(str(source), None, f"this repository of the hub has no {CONFIG}")
-    return None
 
 
 def no_config_error(checkpoint: Checkpoint) -> ValueError:

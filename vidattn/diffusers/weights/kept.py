@@ -81,8 +81,8 @@ def slots_of(layer: nn.Module) -> list[Slot]:
     return vars(layer).get(_SLOTS, [])
 
 
-def lineage_of(model: nn.Module) -> Lineage | None:
-    return vars(model).get(_LINEAGE)
+def lineage_of(model: nn.Module) -> Lineage:
+    return vars(model).get(_LINEAGE, Lineage())
 
 
 def keep_slots(layer: nn.Module, slots: list[Slot]) -> None:

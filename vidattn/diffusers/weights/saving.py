@@ -18,7 +18,7 @@ from vidattn.config.types import TRANSFORMERS, Config, Rule
 from vidattn.config.writer import config_text
 from vidattn.diffusers.weights.checkpoints import Location
 from vidattn.diffusers.weights.files import Files, id_of
-from vidattn.diffusers.weights.kept import Lineage, keep_lineage, lineage_of, looked_at, named, slots_of, values_of
+from vidattn.diffusers.weights.kept import keep_lineage, lineage_of, looked_at, named, slots_of, values_of
 
 # The transformers that this process has saved, by the id of the file and their name in it.
 _SAVED: "weakref.WeakValueDictionary[tuple[str, str], nn.Module]" = weakref.WeakValueDictionary()
@@ -40,7 +40,7 @@ def write(configs: Mapping[Files, Config | None], folder: Location) -> None:
     saved_id = digest(tensors)
     if old is not None:
         _check_replaceable(old, transformers, tensors, saved_id)
-    lineages = {name: lineage_of(each.model) or Lineage() for name, each in transformers.items()}
+    lineages = {name: lineage_of(each.model) for name, each in transformers.items()}
     beside = [found for each in transformers.values() if (found := each.model_checkpoint_in(folder))]
     metadata = {
         "weights_id": saved_id,
@@ -59,7 +59,7 @@ def write(configs: Mapping[Files, Config | None], folder: Location) -> None:
 
 def _name_of_bare(files: Files, old: SavedWeights | None) -> str | None:
     """Returns the name of a transformer that came without its pipeline: at best, that in the file that it replaces."""
-    saves = (lineage_of(files.model) or Lineage()).saves
+    saves = lineage_of(files.model).saves
     if old is not None and (name := dict(saves).get(old.id)) is not None:
         return None if "unnamed" in old.metadata else name
     return files.known_name()
@@ -90,8 +90,8 @@ def _check_replaceable(
         raise ValueError(f"{old.where} holds {dropped[0]}, which this model lacks and saving would drop. {remedy}")
     for name in old.checkpoints if old.id != saved_id else ():
         files = transformers[name]
-        own = lineage_of(files.model) or Lineage()
-        writer = lineage_of(_SAVED.get((old.id, name), files.model)) or Lineage()
+        own = lineage_of(files.model)
+        writer = lineage_of(_SAVED.get((old.id, name), files.model))
         if (old.id, name) in own.saves:
             continue
         if name not in old.bases:

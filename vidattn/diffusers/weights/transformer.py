@@ -36,7 +36,7 @@ class Weights:
     """
 
     def __init__(self, files: Files, applied: Config | None) -> None:
-        self.files, self.lineage = files, lineage_of(files.model) or Lineage()
+        self.files, self.lineage = files, lineage_of(files.model)
         self.values = values_of(files.model, files.layers)
         self.slots = [looked_at(layer, self.values) for layer in files.layers]
         before = (slot for layer in files.layers for slot in slots_of(layer))
