@@ -96,6 +96,11 @@ def in_segments(layer):
         both_ways(layer, 128)
 
 
+def split_keys(size):
+    with override(key_splits=2):
+        forward_only(partial(flash_attn_func, causal=True), size)
+
+
 def guided(size, dtype=torch.bfloat16, **options):
     """Two branches in one batch and then a third, on a video that is long enough for the test of locality."""
     schedule = vidattn.AttentionSchedule({"type": "cluster", "block": 64, **options}, layers=1)
@@ -127,6 +132,7 @@ CASES = {
     **{f"dense-{size}": partial(both_ways, vidattn.attention, size) for size in (64, 128, 256)},
     "bsa-fp16-mass": partial(both_ways, bsa(cdf_threshold=0.5), 128, torch.half),
     "bsa-chunk-16": partial(both_ways, bsa(chunk=(1, 4, 4)), 128),
+    "bsa-256-chunk-64": partial(both_ways, bsa(chunk=(4, 4, 4)), 256),
     "bsa-chunk-64": partial(both_ways, bsa(chunk=(4, 4, 4)), 128),
     "bsa-key-chunk-64": partial(both_ways, bsa(key_chunk=(4, 4, 4)), 128),
     "bsa-chunk-256": partial(both_ways, bsa(chunk=(4, 8, 8)), 128),
@@ -135,7 +141,9 @@ CASES = {
     "dense-strided": partial(both_ways, vidattn.attention, 128, spacing=2),
     "causal-128": partial(both_ways, partial(flash_attn_func, causal=True), 128),
     "softcap-128": partial(both_ways, partial(flash_attn_func, softcap=30.0), 128),
-    "varlen-128": partial(both_ways, varlen, 128),
+    **{f"varlen-{size}": partial(both_ways, varlen, size) for size in (64, 128, 256)},
+    "varlen-causal": partial(both_ways, partial(varlen, causal=True), 128),
+    **{f"split-{size}": partial(split_keys, size) for size in (128, 256)},
     **{f"flash-all-{size}": partial(both_ways, partial(flash_attn_func, **EVERYTHING), size) for size in (128, 256)},
     **{f"varlen-all-{size}": partial(both_ways, partial(varlen, **EVERYTHING), size) for size in (128, 256)},
     **{f"softpick-causal-{size}": partial(both_ways, parallel_softpick_attn, size) for size in (128, 256)},

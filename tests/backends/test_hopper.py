@@ -8,7 +8,7 @@ import torch
 import vidattn
 from tests.helpers import oracle
 from tests.helpers.oracle import assert_matches, inputs, results
-from vidattn.compat import flash_attn_func, parallel_softpick_attn
+from vidattn.compat import flash_attn_func, flash_attn_varlen_func, parallel_softpick_attn
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +20,7 @@ def random_pattern(batch, heads, queries, keys, blocks):
     return vidattn.BlockPattern.from_mask(keep, blocks), allowed
 
 
-@pytest.mark.parametrize("size", [48, 64, 128])
+@pytest.mark.parametrize("size", [48, 64, 128, 200])
 @pytest.mark.parametrize("blocks", [(128, 128), (64, 256), (128, 64)], ids=str)
 def test_blocks(poison, segments, size, blocks):
     pattern, allowed = random_pattern(2, 4, 1500, 1333, blocks)
@@ -43,11 +43,37 @@ def test_queries_that_end_early_in_a_block(poison, size, offset):
     assert_matches(ours, partial(oracle.attention, allowed=allowed), inputs("cuda", 260, 400, batch=2, size=size))
 
 
-@pytest.mark.parametrize("size", [48, 128])
+@pytest.mark.parametrize("size", [48, 128, 256])
 def test_windows(poison, size):
     ours = partial(flash_attn_func, window_size=(500, 70))
     reference = partial(oracle.attention, allowed=oracle.window(777, 1201, 500, 70).cuda())
     assert_matches(ours, reference, inputs("cuda", 777, 1201, size=size))
+
+
+@pytest.mark.parametrize(("size", "window"), [(64, (-1, 0)), (96, (-1, -1)), (128, (300, 50)), (256, (-1, 0))], ids=str)
+def test_packed_sequences_beside_nan(poison, size, window):
+    """A tile reaches past its sequence's end, into the next one or into rows of none. Some sequences are empty."""
+    queries, keys = [131, 400, 400, 401, 913, 1170, 1300], [5, 5, 300, 777, 905, 1500, 1630]
+    tensors = inputs("cuda", 1400, 1700, heads=4, key_heads=2, size=size, dtype=torch.bfloat16)
+    bounds = [torch.tensor(ends, device="cuda") for ends in (queries, keys)]
+
+    def ours(q, k, v):
+        return flash_attn_varlen_func(q[0], k[0], v[0], *bounds, 600, 600, window_size=window)[None]
+
+    spoilt = [x.clone() for x in tensors]
+    for x, ends in zip(spoilt, (queries, keys, keys), strict=True):
+        x[:, : ends[0]] = x[:, ends[-1] :] = torch.nan
+    allowed = oracle.packed_window(1400, 1700, queries, keys, *window).cuda()
+    assert_matches(ours, partial(oracle.attention, allowed=allowed), spoilt, tensors)
+
+
+def test_packed_softpick(poison):
+    ends = [0, 333, 999]
+    reference = partial(
+        oracle.attention, allowed=oracle.packed_window(999, 999, ends, ends, right=0).cuda(), softpick=1e-6
+    )
+    ours = partial(parallel_softpick_attn, cu_seqlens=torch.tensor(ends, device="cuda"))
+    assert_matches(ours, reference, inputs("cuda", 999, size=128, dtype=torch.bfloat16))
 
 
 def test_softpick(poison):
@@ -76,7 +102,7 @@ def test_unequal_head_sizes(poison, dtype, size, value_size):
     assert_matches(partial(vidattn.attention, pattern=pattern), partial(oracle.attention, allowed=allowed), tensors)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(("block", "key_heads"), [(128, 200), (128, 100), (64, 200)])
 def test_more_tiles_than_sms(poison, segments, size, block, key_heads):
     """Persistent programs then take several, of any length, none included."""

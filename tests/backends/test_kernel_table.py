@@ -31,10 +31,11 @@ def kernels(architecture, layout=None, sizes=(64, 64), dtype=torch.half, softcap
         ({"layout": blocks(64), "sizes": (40, 48)}, "hopper hopper"),
         ({"layout": blocks(32)}, "triton triton"),
         ({"sizes": (32, 32)}, "triton triton"),
-        ({"sizes": (136, 136)}, "triton triton"),
+        ({"sizes": (136, 136)}, "hopper hopper"),
         ({"sizes": (36, 36)}, "triton triton"),  # Rows of 72 bytes are not aligned.
         ({"dtype": torch.float32}, "triton triton"),
-        ({"layout": Band(query_bounds=SOME)}, "triton triton"),
+        ({"layout": Band(query_bounds=torch.zeros(2))}, "hopper hopper"),
+        ({"layout": Band(query_bounds=torch.zeros(3))}, "hopper triton"),  # sequences of 64 tokens
         ({"dropout": SOME}, "triton triton"),
         ({"softcap": 30.0}, "hopper triton"),
         ({"deterministic": True}, "hopper triton"),

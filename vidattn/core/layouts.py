@@ -19,8 +19,7 @@ class Band(NamedTuple):
     key_valid: Tensor | None = None  # as in Occupancy. k and v hold zeros where it is False
     query_bounds: Tensor | None = None  # packed sequences, with B = 1: int32 [sequences + 1], sorted and in range
     key_bounds: Tensor | None = None
-    may_split: bool = False  # It is plain softmax over all keys, and its forward pass may round partial results.
-    splits: int = 1  # The queries are so many equal runs, each of which sees its own share of the keys.
+    splits: int = 1  # The keys are cut into so many shares, and each query gets a row of the output for each.
 
 
 class BlockLists(NamedTuple):

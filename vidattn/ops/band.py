@@ -33,7 +33,7 @@ class BandCall(NamedTuple):
     deterministic: bool = False
 
 
-def _operands(plan: Plan, call: BandCall, may_split: bool = False) -> tuple[Tensor, Tensor, Tensor, AttentionParams]:
+def _operands(plan: Plan, call: BandCall) -> tuple[Tensor, Tensor, Tensor, AttentionParams]:
     """Returns q, k, v and the params for a back end. Masked keys are zeroed, as a weight of 0 does not cancel NaN."""
     (q, k, v, key_mask), valid = call.inputs, None
     if key_mask is not None:
@@ -51,15 +51,14 @@ def _operands(plan: Plan, call: BandCall, may_split: bool = False) -> tuple[Tens
         k, v, valid = keys[:, :length], values[:, :length], occupancy.valid
     tables = call.query_bounds, call.key_bounds, call.dropout_seeds
     query_bounds, key_bounds, seeds = (x if x is None else plan.contiguous(x) for x in tables)
-    layout, dropout = Band(call.left, call.right, valid, query_bounds, key_bounds, may_split), None
+    layout, dropout = Band(call.left, call.right, valid, query_bounds, key_bounds), None
     if seeds is not None:
         dropout = Dropout(call.dropout_p, seeds)
     return q, k, v, AttentionParams(layout, call.softmax, dropout, deterministic=call.deterministic)
 
 
-def forward(plan: Plan, call: BandCall, into: Output, may_split: bool = False) -> None:
-    """With `may_split`, as in `Band`, few queries still fill the GPU."""
-    attend(plan, *_operands(plan, call, may_split), into)
+def forward(plan: Plan, call: BandCall, into: Output) -> None:
+    attend(plan, *_operands(plan, call), into)
 
 
 def backward(plan: Plan, call: BandCall, output: Output, grads: tuple[Tensor, ...], into: InputGrads) -> None:

@@ -15,9 +15,6 @@ from tests.helpers import cluster_oracle, oracle, passes, tiny_pipelines
 from tests.helpers.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid
 from vidattn.core.settings import override
-from vidattn.core.softmax import Softmax
-from vidattn.ops import band
-from vidattn.ops.attention import Inputs, empty_output
 from vidattn.variants.cluster import eager, op
 from vidattn.variants.cluster.centroids import SCORE_CHUNK, Centroids
 from vidattn.variants.cluster.order import sample
@@ -303,21 +300,6 @@ def test_correction_is_the_ridge_fit(device):
     trained = assert_matches(partial(cluster(correction=True), grid=grid), reference, tensors)[0]
     # In inference, the op fits it itself.
     torch.testing.assert_close(cluster(correction=True)(*tensors, grid=grid), trained, atol=2e-5, rtol=0)
-
-
-@pytest.mark.parametrize(("keys", "splits", "masked"), [(700, 3, False), (130, 4, False), (600, 2, True)])
-def test_exact_rows_with_their_keys_split(kernel_device, poison, keys, splits, masked):
-    """Some shares have no key: at the end of a short sequence, or under the mask."""
-    q, k, v = inputs(kernel_device, 128, keys, batch=1 + masked, key_heads=1, size=64)
-    valid = (
-        torch.arange(keys, device=kernel_device) < torch.tensor([[200], [0]], device=kernel_device) if masked else None
-    )
-    found = empty_output(q, v)
-    with override(key_splits=splits):
-        passes.run(band.forward, band.BandCall(Inputs(q, k, v, valid), Softmax(0.125)), found, True)
-    exact, allowed = [x.double() for x in (q, k, v)], None if valid is None else valid[:, None, None]
-    assert (found.out - oracle.attention(*exact, allowed)).abs().max() < oracle.FLOOR[torch.half]
-    torch.testing.assert_close(found.lse.double(), oracle.weights(*exact[:2], allowed)[1], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(24, torch.float32), (128, torch.half)], ids=str)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
@@ -12,13 +11,11 @@ from vidattn.backends.triton.memory import broadcast_strides, fits_tma
 from vidattn.backends.triton.passes.lists import block_lists
 from vidattn.backends.triton.softmax import SoftmaxParams, softmax_params
 from vidattn.backends.triton.tiles import Tiles, padded_head_dim
-from vidattn.backends.triton.traversal import Sizes, Tables
+from vidattn.backends.triton.traversal import SLOT_ALIGNMENT, Sizes, Tables
 from vidattn.core.layouts import Band, Blocks, Layout
 from vidattn.core.order import cdiv
 from vidattn.core.params import AttentionParams
 from vidattn.core.precision import MAX_QUANT_BLOCK
-
-STATS_ALIGNMENT = tl.constexpr(128)
 
 
 class TileArguments(NamedTuple):
@@ -27,17 +24,22 @@ class TileArguments(NamedTuple):
     shared: tuple[Sizes, Tables, SoftmaxParams, KernelConfig]  # the last four arguments of the kernel
 
 
+def sequence_count(layout: Layout) -> int:
+    """Returns the number of packed sequences, or 0."""
+    return len(layout.query_bounds) - 1 if isinstance(layout, Band) and layout.query_bounds is not None else 0
+
+
 def can_use_tma(layout: Layout, *tensors: Tensor) -> bool:
-    """Returns whether a portable kernel may stream these through TMA, which cannot stop at a packed sequence's end."""
-    packed = isinstance(layout, Band) and layout.query_bounds is not None
-    return not packed and tensors[0].element_size() == 2 and gpu.architecture().tma and all(map(fits_tma, tensors))
+    """Returns whether a portable kernel streams these through TMA."""
+    is_fit = tensors[0].element_size() == 2 and gpu.architecture().tma and all(map(fits_tma, tensors))
+    return is_fit and not sequence_count(layout)
 
 
 def query_slots(q: Tensor, layout: Layout) -> int:
     """Returns the length of a row of per-query statistics, which holds a whole number of any kernel's tiles."""
     if isinstance(layout, Blocks):
         return layout.query_order.shape[2]
-    return cdiv(q.shape[1], STATS_ALIGNMENT.value) * STATS_ALIGNMENT.value
+    return (cdiv(q.shape[1], SLOT_ALIGNMENT.value) + sequence_count(layout)) * SLOT_ALIGNMENT.value
 
 
 def tile_arguments(
@@ -80,8 +82,10 @@ def tile_arguments(
     if params.dropout is not None:
         tables = tables._replace(dropout_seeds=params.dropout.seeds)
     outer, inner = (tiles.block_n, tiles.block_m) if over_keys else (tiles.block_m, tiles.block_n)
-    sequences = 0 if band.query_bounds is None else len(band.query_bounds) - 1
-    count = cdiv(keys if over_keys else slots, outer) + sequences
+    sequences = sequence_count(layout)
+    # The passes with no inner loop fill every slot.
+    length = keys if over_keys else queries if sequences or (inner_loop and layout is band) else slots
+    count = (cdiv(length, outer) + sequences) * band.splits
     left, right = (queries + keys if n < 0 else min(n, queries + keys) for n in (band.left, band.right))
     key_slots = 0 if tables.key_valid is None else tables.key_valid.shape[2]
     sizes = Sizes(
@@ -135,10 +139,3 @@ def _block_tables(layout: Blocks) -> Tables:
         return tables
     tables = tables._replace(centroid_bias=layout.centroid_bias, centroid_bias_grad=layout.centroid_bias_grad)
     return tables._replace(keep=layout.keep, group_sizes=layout.occupancy.sizes)
-
-
-def zero_unowned_rows(plan: Plan, layout: Layout, *results: Tensor) -> None:
-    """Zeroes the results of a packed call, as no program writes the rows outside every sequence."""
-    if isinstance(layout, Band) and layout.query_bounds is not None:
-        for x in results:
-            plan.call(Tensor.zero_, x)

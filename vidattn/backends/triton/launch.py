@@ -1,16 +1,16 @@
 """A kernel launch as a step of a plan. The kernel is compiled while planning, and a run only fills in addresses."""
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from vidattn.backends.plan import Buffers, Plan, Reader, reader
+from vidattn.backends.plan import Plan, Reader, reader
 from vidattn.backends.triton.compiler import Compiler
 from vidattn.core.records import leaves, map_leaves
 
@@ -44,6 +44,13 @@ class Descriptor:
     """A TMA descriptor of Triton or of Gluon, whose `base` is a placeholder."""
 
     descriptor: Any
+    shift: int = 0  # bytes, added to the base's address
+
+
+class _Address(int):
+    """Stands in for a descriptor's base, of which a launch reads only the address."""
+
+    data_ptr = int.__int__
 
 
 def launch(plan: Plan, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -62,7 +69,7 @@ def launch(plan: Plan, kernel: Any, programs: int, *arguments: Any, **options: A
         arguments = _plain(arguments)
 
     def read_leaf(x: Tensor | Descriptor) -> Reader:
-        return _descriptor_reader(plan, x.descriptor) if isinstance(x, Descriptor) else read_tensor(x)
+        return _descriptor_reader(plan, x) if isinstance(x, Descriptor) else read_tensor(x)
 
     read = reader(arguments, read_leaf, (Tensor, Descriptor))
     plan.add(lambda buffers: launcher()(*read(buffers), **options), uses)
@@ -84,12 +91,8 @@ def _plain(record: Any) -> Any:
     return tuple(map(_plain, record)) if isinstance(record, tuple) else record
 
 
-def _descriptor_reader(plan: Plan, descriptor: Any) -> Reader:
-    read_base = plan.tensor_reader(descriptor.base)
-
-    def read(buffers: Buffers) -> Any:
-        own = copy.copy(descriptor)  # A new one would check its fields again.
-        own.base = read_base(buffers)
-        return own
-
-    return read
+def _descriptor_reader(plan: Plan, x: Descriptor) -> Reader:
+    read_base, fields = plan.address_reader(x.descriptor.base), vars(x.descriptor).copy()
+    del fields["base"]
+    # A new descriptor would check its fields again.
+    return lambda buffers: SimpleNamespace(base=_Address(read_base(buffers) + x.shift), **fields)

@@ -72,9 +72,16 @@ def store_rows(
 
 @triton.jit
 def add_rows(
-    x: Rows, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, dims: tl.tensor, size: tl.constexpr, tile: tl.tensor
+    x: Rows,
+    batch: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    dims: tl.tensor,
+    size: tl.constexpr,
+    tile: tl.tensor,
+    padded: tl.constexpr,
 ) -> None:
-    mask = (dims < size)[None, :] if size < dims.shape[0] else None
+    mask = (dims < size)[None, :] if padded else None
     tl.atomic_add(_addresses(x, batch, head, tokens, dims), tile, mask, sem="relaxed")
 
 

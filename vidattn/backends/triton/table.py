@@ -10,9 +10,11 @@ from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu, key_splits
-from vidattn.backends.triton.arguments import query_slots
+from vidattn.backends.triton.arguments import query_slots, sequence_count
 from vidattn.backends.triton.memory import fits_tma
+from vidattn.backends.triton.passes.unowned import fill_unowned
 from vidattn.backends.triton.tiles import padded_head_dim
+from vidattn.backends.triton.traversal import SLOT_ALIGNMENT
 from vidattn.core.capabilities import Architecture
 from vidattn.core.layouts import Band, Blocks, Tokens
 from vidattn.core.params import AttentionParams, InputGrads, Output, OutputGrads
@@ -24,12 +26,13 @@ class Feature(enum.Flag):
     TOKENS = enum.auto()  # the per-token layout
     EIGHT_BIT = enum.auto()
     FP32 = enum.auto()
-    VARLEN = enum.auto()
+    SHORT_SEQUENCES = enum.auto()  # packed ones, so short that padding each to a tile would double their memory
     DROPOUT = enum.auto()
     SOFTCAP = enum.auto()
     DETERMINISTIC = enum.auto()
     SMALL_BLOCKS = enum.auto()  # below 64 tokens
-    ANY_HEAD = enum.auto()  # a head size outside 33 to 128
+    NARROW_HEAD = enum.auto()  # a head size up to 32
+    WIDE_HEAD = enum.auto()  # one above 128
     UNEQUAL_HEADS = enum.auto()  # Those of q and v round up to different powers of two.
     UNALIGNED = enum.auto()  # TMA cannot read a tensor that the kernel streams.
     HUGE = enum.auto()  # 2^31 query slots or more
@@ -70,12 +73,18 @@ FORWARD = (
     Kernel("hopper-8bit", "sm90.eight_bit_dense", _wgmma, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_EIGHT_BIT),
     Kernel("hopper-8bit", "sm90.eight_bit", _wgmma, Feature.EIGHT_BIT, _SM90_EIGHT_BIT),
     Kernel("triton-8bit", "portable.forward", _int8, Feature.EIGHT_BIT, ALL),
-    Kernel("hopper", "sm90.forward", _wgmma, NONE, _SM90_FORWARD | Feature.SOFTCAP),
+    Kernel(
+        "hopper",
+        "sm90.forward",
+        _wgmma,
+        NONE,
+        _SM90_FORWARD | Feature.SOFTCAP | Feature.WIDE_HEAD | Feature.SHORT_SEQUENCES,
+    ),
     Kernel("triton", "portable.forward", _anywhere, NONE, ALL & ~Feature.EIGHT_BIT),
 )
 BACKWARD = (
     Kernel("per-token", "tokens.backward", _anywhere, Feature.TOKENS, ALL),
-    Kernel("hopper", "sm90.backward", _wgmma, NONE, NONE),
+    Kernel("hopper", "sm90.backward", _wgmma, NONE, Feature.WIDE_HEAD),
     Kernel("triton", "portable.backward", _anywhere, NONE, ALL),
 )
 
@@ -88,12 +97,13 @@ def features_of(q: Tensor, v: Tensor, params: AttentionParams, streamed: Sequenc
         Feature.TOKENS: isinstance(layout, Tokens),
         Feature.EIGHT_BIT: params.eight_bit is not None,
         Feature.FP32: q.dtype == torch.float32,
-        Feature.VARLEN: isinstance(layout, Band) and layout.query_bounds is not None,
+        Feature.SHORT_SEQUENCES: sequence_count(layout) * SLOT_ALIGNMENT.value > q.shape[1],
         Feature.DROPOUT: params.dropout is not None,
         Feature.SOFTCAP: params.softmax.softcap > 0,
         Feature.DETERMINISTIC: params.deterministic,
         Feature.SMALL_BLOCKS: isinstance(layout, Blocks) and min(layout.query_block, layout.key_block) < 64,
-        Feature.ANY_HEAD: not widths <= {64, 128},
+        Feature.NARROW_HEAD: min(widths) < 64,
+        Feature.WIDE_HEAD: max(widths) > 128,
         Feature.UNEQUAL_HEADS: len(widths) > 1,
         Feature.UNALIGNED: not all(map(fits_tma, streamed)),
         Feature.HUGE: q.shape[0] * q.shape[2] * query_slots(q, layout) >= 2**31,
@@ -120,8 +130,10 @@ def _module(kernel: Kernel) -> Any:
 
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output) -> str:
     kernel = choose(FORWARD, features_of(q, v, params, (k, v)))
-    if isinstance(band := params.layout, Band) and (splits := key_splits.count_splits(plan, q, k, band)) > 1:
-        q, parts = key_splits.repeated(plan, q, into, splits)
+    if isinstance(band := params.layout, Band):
+        fill_unowned(plan, band.query_bounds, *into)
+    if isinstance(band, Band) and (splits := key_splits.count_splits(plan, q, k, params)) > 1:
+        parts = key_splits.empty_parts(plan, into, splits)
         _module(kernel).forward(plan, q, k, v, params._replace(layout=band._replace(splits=splits)), parts)
         key_splits.join(plan, parts, into)
     else:
@@ -144,5 +156,8 @@ def backward(
     if not isinstance(params.layout, Blocks):  # With blocks, a pass copies these two where it must.
         q, out_grad = (x if x.stride(3) == 1 else plan.contiguous(x) for x in (q, grads.out))
         grads, streamed = grads._replace(out=out_grad), [q, k, v, out_grad]
+    if isinstance(band := params.layout, Band):
+        for bounds, grad in zip((band.query_bounds, band.key_bounds, band.key_bounds), into, strict=True):
+            fill_unowned(plan, bounds, grad)
     kernel = choose(BACKWARD, features_of(q, v, params, streamed))
     _module(kernel).backward(plan, q, k, v, params, output, grads, into)

@@ -14,6 +14,8 @@ import triton.language as tl
 
 from vidattn.backends.triton.softmax import SoftmaxParams, mask_scores
 
+SLOT_ALIGNMENT = tl.constexpr(128)  # A sequence's per-query statistics start at a multiple of this, and fill one.
+
 
 class Sizes(NamedTuple):
     tiles: int  # programs for one head of one sample
@@ -59,6 +61,8 @@ class WorkTile(NamedTuple):
     queries: Any
     key_start: Any
     keys: Any
+    slot_start: Any  # of the sequence, in a head's per-query statistics
+    split: Any  # its share of the keys
 
 
 class InnerLoop(NamedTuple):
@@ -96,7 +100,9 @@ def work_tile(tile_id: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexp
     if cfg.SPARSE or not cfg.OVER_KEYS:
         # The longest loops start first: context blocks and causal queries both come last in the sequence.
         tile = tiles - 1 - tile
-    query_start, key_start = tile * 0, tile * 0
+    query_start, key_start, slot_start, split = tile * 0, tile * 0, tile * 0, tile * 0
+    if cfg.SPLIT:
+        split, tile = tile // (tiles // sizes.splits), tile % (tiles // sizes.splits)
     queries, keys = sizes.query_slots if cfg.SPARSE else sizes.queries, sizes.keys
     if cfg.VARLEN:
         bounds = tables.key_bounds if cfg.OVER_KEYS else tables.query_bounds
@@ -104,17 +110,32 @@ def work_tile(tile_id: tl.tensor, sizes: Sizes, tables: Tables, cfg: tl.constexp
         query_start, key_start = tl.load(tables.query_bounds + sequence), tl.load(tables.key_bounds + sequence)
         queries = tl.load(tables.query_bounds + sequence + 1) - query_start
         keys = tl.load(tables.key_bounds + sequence + 1) - key_start
-        tile = tl.where(tile < 0, tiles, tile)
+        tile, slot_start = tl.where(tile < 0, tiles, tile), (query_start // SLOT_ALIGNMENT + sequence) * SLOT_ALIGNMENT
     group = 1 if cfg.OVER_KEYS else sizes.group
     key_head, key_row = row % heads // group, (row // group).to(tl.int64)
-    first = tile * cfg.BLOCK_OUTER
-    return WorkTile(row // heads, row % heads, key_head, key_row, first, query_start, queries, key_start, keys)
+    batch, head, first = row // heads, row % heads, tile * cfg.BLOCK_OUTER
+    return WorkTile(batch, head, key_head, key_row, first, query_start, queries, key_start, keys, slot_start, split)
 
 
 @triton.jit
 def head_row(work: WorkTile, head: tl.tensor, sizes: Sizes) -> tl.tensor:
     """Returns the row of a query head in a tensor [B, H, ...]."""
     return work.batch.to(tl.int64) * sizes.heads + head
+
+
+@triton.jit
+def first_slot(work: WorkTile, head: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """Returns where the tile's sequence starts in a tensor [B, H, query slots]."""
+    return (head_row(work, head, sizes) * (sizes.query_slots // 16) + work.slot_start // 16) * 16
+
+
+@triton.jit
+def result_rows(work: WorkTile, tokens: tl.tensor, sizes: Sizes, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns these tokens' rows of the output, and their places in the LSE. Each share of the keys has its own."""
+    length = sizes.queries
+    if cfg.SPLIT:
+        tokens, length = work.split * length + tokens, sizes.splits * length
+    return tokens, head_row(work, work.head, sizes) * length + tokens
 
 
 @triton.jit
@@ -144,10 +165,10 @@ def _band(work: WorkTile, sizes: Sizes, cfg: tl.constexpr) -> InnerLoop:
     inner_start = (tl.maximum(low + cfg.BLOCK_OUTER - 1, 0) + cfg.BLOCK_INNER - 1) // cfg.BLOCK_INNER
     inner_end = tl.maximum(tl.minimum(high, other), 0) // cfg.BLOCK_INNER
     if cfg.SPLIT:
-        share = tl.cdiv(end, sizes.splits)
-        start = work.first // (length // sizes.splits) * share
+        share = tl.cdiv(tl.maximum(end - start, 0), sizes.splits)
+        start += work.split * share
         end = tl.minimum(end, start + share)
-        inner_start, inner_end = start, tl.minimum(inner_end, end)
+        inner_start, inner_end = tl.maximum(inner_start, start), tl.minimum(inner_end, end)
     steps = tl.where(work.first < length, tl.maximum(end - start, 0), 0)
     inner = tl.minimum(tl.maximum(inner_end - inner_start, 0), steps)
     if cfg.KEY_MASK and not cfg.OVER_KEYS:

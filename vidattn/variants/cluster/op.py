@@ -92,7 +92,7 @@ def attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended, lead:
     if call.exact_rows:
         rows = sample(plan, call.exact_rows, blocking.queries.grid.tokens, blocking.queries.grid.start)
         with side_pass("exact rows"):
-            band.forward(plan, _exact_call(plan, call, rows), into.exact, may_split=call.corrects)
+            band.forward(plan, _exact_call(plan, call, rows), into.exact)
         if call.corrects:
             out, grid = into.blocks.output.out, blocking.queries.grid
             passes: ClusterPasses = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager

@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.arguments import query_slots, tile_arguments
+from vidattn.backends.triton.arguments import query_slots, sequence_count, tile_arguments
 from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.softmax import LOG2_E, SoftmaxParams
 from vidattn.backends.triton.tiles import Tiles
-from vidattn.backends.triton.traversal import Sizes, Tables, head_row, program_tile, query_tokens
+from vidattn.backends.triton.traversal import Sizes, Tables, first_slot, head_row, program_tile, query_tokens
 from vidattn.core.params import AttentionParams, Output, OutputGrads
 
 
@@ -47,7 +47,7 @@ def _preprocess_kernel(
     grad = load_rows(out_grad, work.batch, work.head, tokens, live, dims, cfg.HEAD_DIM_V)
     output = load_rows(out, work.batch, work.head, tokens, live, dims, cfg.HEAD_DIM_V)
     source = head_row(work, work.head, sizes) * sizes.queries + tokens
-    target = head_row(work, work.head, sizes) * sizes.query_slots + work.query_start + rows
+    target = first_slot(work, work.head, sizes) + rows
     row_lse = tl.load(lse + source, live, other=float("-inf"))
     empty = row_lse == float("-inf")
     delta = tl.sum(grad.to(tl.float32) * output.to(tl.float32), 1)
@@ -67,7 +67,9 @@ def preprocess(
 ) -> tuple[RowStats, Tensor, Tensor]:
     """Returns the statistics, q and dO. With `permute`, the last two are copies in slot order."""
     (batch, _, heads, _), slots = q.shape, query_slots(q, params.layout)
-    stats = RowStats(*(plan.empty((batch, heads, slots), torch.float32) for _ in range(2)))
+    # The slots after a packed sequence are not written. Kernels read zeros for their q and dO, so any number will do.
+    allocate = plan.zeros if sequence_count(params.layout) else plan.empty
+    stats = RowStats(*(allocate((batch, heads, slots), torch.float32) for _ in range(2)))
     queries, out_grad = q, grads.out
     if permute:
         queries, out_grad = (

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.arguments import can_use_tma, tile_arguments, zero_unowned_rows
+from vidattn.backends.triton.arguments import can_use_tma, tile_arguments
 from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, load_tile, rows_of, store_rows, streamed
 from vidattn.backends.triton.passes.preprocess import RowStats, preprocess
@@ -16,6 +16,7 @@ from vidattn.backends.triton.traversal import (
     Tables,
     add_bias_grads,
     fill_bias,
+    first_slot,
     head_row,
     in_window,
     inner_loop,
@@ -48,9 +49,9 @@ def _query_grads_kernel(
     slots, inside = work.query_start + rows, rows < work.queries
     query = load_rows(q, work.batch, work.head, slots, inside, dims, cfg.HEAD_DIM)
     grad = load_rows(out_grad, work.batch, work.head, slots, inside, tl.arange(0, cfg.BLOCK_DV), cfg.HEAD_DIM_V)
-    row = head_row(work, work.head, sizes)
-    row_lse = tl.load(stats.lse + row * sizes.query_slots + slots, inside, other=float("inf"))
-    delta = tl.load(stats.delta + row * sizes.query_slots + slots, inside, other=0.0)
+    row, places = head_row(work, work.head, sizes), first_slot(work, work.head, sizes) + rows
+    row_lse = tl.load(stats.lse + places, inside, other=float("inf"))
+    delta = tl.load(stats.delta + places, inside, other=0.0)
     if cfg.DROPOUT:
         seeds = tl.load(tables.dropout_seeds + row * sizes.queries + slots, inside, other=0)
 
@@ -105,8 +106,7 @@ def _key_grads_kernel(
     for member in range(sizes.group if cfg.GQA else 1):
         head = work.head * sizes.group + member
         loop = inner_loop(work, head, sizes, tables, cfg)
-        row = head_row(work, head, sizes)
-        base = row * (sizes.query_slots // 16) * 16
+        row, base = head_row(work, head, sizes), first_slot(work, head, sizes)
         for masked in tl.static_range(0 if cfg.SPARSE and not cfg.FILL_GROUP else 1, -1, -1):
             for step in range(0 if masked else loop.masked_steps, loop.masked_steps if masked else loop.steps):
                 first = step_start(loop, step, cfg)
@@ -119,11 +119,11 @@ def _key_grads_kernel(
                     out_grad, work.batch, head, first, query_end, cfg.HEAD_DIM_V, cfg.BLOCK_DV, masked, cfg
                 )
                 if masked:
-                    row_lse = tl.load(stats.lse + base + places, places < query_end, other=float("inf"))
-                    delta = tl.load(stats.delta + base + places, places < query_end, other=0.0)
+                    row_lse = tl.load(stats.lse + base + columns, places < query_end, other=float("inf"))
+                    delta = tl.load(stats.delta + base + columns, places < query_end, other=0.0)
                 else:
-                    row_lse = tl.load(stats.lse + base + places)
-                    delta = tl.load(stats.delta + base + places)
+                    row_lse = tl.load(stats.lse + base + columns)
+                    delta = tl.load(stats.delta + base + columns)
                 scores = soft_cap(tl.dot(key, query.T, input_precision=cfg.INPUT_PRECISION), softmax, cfg)
                 weight_grads = tl.dot(value, grad.T, input_precision=cfg.INPUT_PRECISION)
                 if masked and cfg.WINDOW:
@@ -167,7 +167,6 @@ def backward(
     into: InputGrads,
 ) -> None:
     sparse, head_size = isinstance(params.layout, Blocks), max(q.shape[3], v.shape[3])
-    zero_unowned_rows(plan, params.layout, *into)
     stats, queries, out_grad = preprocess(plan, q, v, params, output, grads, permute=sparse)
     use_tma = can_use_tma(params.layout, queries, k, v, out_grad)
 

@@ -4,8 +4,6 @@ Where the weights have fp32's range, a block-sparse loop can keep the row maximu
 take no maximum and rescale nothing. The rare row whose later weights grow too large is computed again the usual way.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -13,15 +11,24 @@ from torch import Tensor
 
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu
-from vidattn.backends.triton.arguments import can_use_tma, tile_arguments, zero_unowned_rows
+from vidattn.backends.triton.arguments import can_use_tma, tile_arguments
 from vidattn.backends.triton.eight_bit import Scales, quantize, quantize_queries, value_centre
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows, streamed
 from vidattn.backends.triton.portable.forward_step import Queries, Running, run_steps
 from vidattn.backends.triton.softmax import SoftmaxParams, finalize, initial_max
 from vidattn.backends.triton.tiles import forward_tiles, padded_head_dim
-from vidattn.backends.triton.traversal import InnerLoop, Sizes, Tables, head_row, inner_loop, program_tile, query_tokens
-from vidattn.core.layouts import Band, Blocks
+from vidattn.backends.triton.traversal import (
+    InnerLoop,
+    Sizes,
+    Tables,
+    head_row,
+    inner_loop,
+    program_tile,
+    query_tokens,
+    result_rows,
+)
+from vidattn.core.layouts import Blocks
 from vidattn.core.params import AttentionParams, Output
 
 _MAX_ROW_SUM = tl.constexpr(2.0**90)  # It leaves 2^38 of fp32's range for the values.
@@ -70,6 +77,7 @@ def _attend(
         running = run_steps(running, queries, k, v, scales, work, loop, sizes, tables, softmax, False, mode, cfg)
 
     tokens, live = query_tokens(work, rows, tables, cfg)
+    tokens, places = result_rows(work, tokens, sizes, cfg)
     too_large = live & (running.row_sum > _MAX_ROW_SUM)
     if mode.FIXED_MAX:
         live &= ~too_large if again is None else again
@@ -80,7 +88,7 @@ def _attend(
         if cfg.QUANT_BLOCK and scales.value_centres is not None:
             acc += tl.where((running.row_sum > 0.0)[:, None], value_centre(scales, work, dims, cfg), 0.0)
         store_rows(out, work.batch, work.head, tokens, live, dims, cfg.HEAD_DIM_V, acc)
-    tl.store(lse + head_row(work, work.head, sizes) * sizes.queries + tokens, row_lse, live)
+    tl.store(lse + places, row_lse, live)
     return too_large
 
 
@@ -111,9 +119,6 @@ def _is_contiguous(x: Tensor) -> bool:
 
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output) -> None:
     layout, head_size, scales = params.layout, max(q.shape[3], v.shape[3]), None
-    zero_unowned_rows(plan, layout, into.out)
-    if isinstance(layout, Band) and layout.query_bounds is not None:
-        plan.call(Tensor.fill_, into.lse, -math.inf)
     keys, values = k, v
     if params.eight_bit is not None:
         keys, values, scales = quantize(plan, k, v, params)

@@ -14,6 +14,7 @@ from vidattn.backends.triton.sm90.backward_step import (
     ScoreGradBuffers,
     Streamed,
     backward_step,
+    first_column,
     skip_step,
 )
 from vidattn.backends.triton.softmax import SoftmaxParams
@@ -99,7 +100,7 @@ def loop_with_fill(
                 dk, dv, own, step, buffers, exchange, sizes, softmax, True, group, cfg
             )
             bias_grad += step_grad
-        if tables.centroid_bias_grad is not None:
+        if tables.centroid_bias_grad is not None and first_column(group, cfg.BLOCK_D) == 0:
             add_bias_grads(own.work, own.rows, bias_grad, sizes, tables, cfg)
     if masked_steps < loop.steps:
         upcoming = step_entry(loop, masked_steps, cfg)

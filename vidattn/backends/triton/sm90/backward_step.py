@@ -60,6 +60,28 @@ class QueryStep(NamedTuple):
     previous_dq: Any  # that of the dq of the step before
 
 
+@gluon.constexpr_function
+def first_key(group: int, keys: int) -> int:
+    """Returns where a consumer's keys start in a tile of so many."""
+    return 64 * group if keys == 128 else 0
+
+
+@gluon.constexpr_function
+def own_width(width: int) -> int:
+    """Returns how many columns of the gradients a consumer makes."""
+    return min(width, 128)
+
+
+@gluon.constexpr_function
+def first_column(group: int, width: int) -> int:
+    return 128 * group if width == 256 else 0
+
+
+@gluon.jit
+def _own_columns(tile: gl.shared_memory_descriptor, group: gl.constexpr) -> gl.shared_memory_descriptor:
+    return tile.slice(first_column(group, 256), 128, 1) if tile.shape[1] == 256 else tile
+
+
 @gluon.jit
 def _await_scores(exchange: ScoreGradBuffers, count: gl.tensor) -> None:
     """Waits until both consumers have stored a step's dS. Step -1 passes.
@@ -102,14 +124,16 @@ def _add_whole_step(
     summing: gl.tensor,
     own_grads: gl.shared_memory_descriptor,
     keys: gl.shared_memory_descriptor,
+    first: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
-    """Adds every piece of a step's dq, for a consumer that is alone. `summing` is the first, already issued."""
-    if cfg.BLOCK_D == 128:
-        second = _start_piece(own_grads, keys, 1)
-        add_piece(sums, 0, warpgroup_mma_wait(1, deps=[summing]), cfg)
+    """Adds a consumer's pieces of a step's dq, where it has all the tile's keys. `summing` is the `first`, issued."""
+    last: gl.constexpr = first + own_width(cfg.BLOCK_D) // 64 - 1
+    if last > first:
+        second = _start_piece(own_grads, keys, last)
+        add_piece(sums, first, warpgroup_mma_wait(1, deps=[summing]), cfg)
         summing = second
-    add_piece(sums, cfg.BLOCK_D // 64 - 1, warpgroup_mma_wait(0, deps=[summing]), cfg)
+    add_piece(sums, last, warpgroup_mma_wait(0, deps=[summing]), cfg)
     barrier()
 
 
@@ -173,14 +197,17 @@ def backward_step(
     parts: gl.constexpr = cfg.BLOCK_M // 64
     paired: gl.constexpr = cfg.BLOCK_N == 128
     in_registers: gl.constexpr = own.key is not None  # which also leaves registers for starting dv early
+    row: gl.constexpr = first_key(group, cfg.BLOCK_N)
+    first_piece: gl.constexpr = first_column(group, cfg.BLOCK_D) // 64
+    operand: gl.constexpr = operand_layout(own_width(cfg.BLOCK_D))
 
     now = step.count
     # `now >> 31` is 0. Were that known, 24 tile addresses would move out of the loop and into registers.
     keys, slot = tile_at(buffers.keys.tiles, now >> 31), now % cfg.NUM_STAGES
-    key = own.key if in_registers else keys.slice(64 * group, 64)
-    value = own.value if in_registers else tile_at(buffers.value_tiles, now >> 31).slice(64 * group, 64)
+    key = own.key if in_registers else keys.slice(row, 64)
+    value = own.value if in_registers else tile_at(buffers.value_tiles, now >> 31).slice(row, 64)
     queries, grads = consumer_wait(buffers.queries, now), tile_at(buffers.grads, slot)
-    own_grads = exchange.tiles.index(now & 1 if paired else 0).slice(64 * group, 64)
+    own_grads = exchange.tiles.index(now & 1 if paired else group).slice(row, 64)
     unused = gl.zeros([64, 64], gl.float32, mma_layout(64))
     weights, score_grads, rounded, bias_grad = None, None, None, None  # of the part before
     for part in gl.static_range(parts):
@@ -200,7 +227,7 @@ def backward_step(
         elif masked:
             scores = _mask_unseen(scores, step.first + 64 * part, own, sizes, cfg)
         weights_f32, slopes = recompute_weights(scores, row_lse[None, :], softmax, cfg)
-        weights = gl.convert_layout(weights_f32.to(dtype), operand_layout(cfg.BLOCK_D))
+        weights = gl.convert_layout(weights_f32.to(dtype), operand)
         if in_registers:
             dv = warpgroup_mma(weights, grad, dv, is_async=True)
         delta = buffers.deltas.index(slot).slice(64 * part, 64).load(by_query)
@@ -208,14 +235,14 @@ def backward_step(
         grads_f32 = logit_grads(slopes, weight_grads, delta[None, :], cfg)
         bias_grad = gl.sum(grads_f32, 1) if part == 0 else bias_grad + gl.sum(grads_f32, 1)
         rounded = grads_f32.to(dtype)
-        score_grads = gl.convert_layout(rounded, operand_layout(cfg.BLOCK_D))
+        score_grads = gl.convert_layout(rounded, operand)
         if paired and part == parts - 1:
             if parts == 1:
                 _await_scores(exchange, now - 1)
             summing = _start_piece(exchange.tiles.index((now - 1) & 1), keys, group)
         if not in_registers:
-            dv = warpgroup_mma(weights, grad, dv, is_async=True)
-        dk = warpgroup_mma(score_grads, query, dk, is_async=True)
+            dv = warpgroup_mma(weights, _own_columns(grad, group), dv, is_async=True)
+        dk = warpgroup_mma(score_grads, _own_columns(query, group), dk, is_async=True)
 
     sums = step.head_dq + step.first.to(gl.int64) * cfg.BLOCK_D
     if paired:
@@ -227,9 +254,9 @@ def backward_step(
             add_piece(step.previous_dq, group, piece, cfg)
     else:
         _publish(own_grads, rounded, cfg)
-        summing = _start_piece(own_grads, keys, 0)
+        summing = _start_piece(own_grads, keys, first_piece)
     dk, dv, weights, score_grads = warpgroup_mma_wait(0 if paired else 1, deps=[dk, dv, weights, score_grads])
     consumer_release(buffers.queries, now)
     if not paired:
-        _add_whole_step(sums, summing, own_grads, keys, cfg)
+        _add_whole_step(sums, summing, own_grads, keys, first_piece, cfg)
     return dk, dv, sums, bias_grad

@@ -15,7 +15,7 @@ from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, rows_of, store_rows
 from vidattn.backends.triton.softmax import SoftmaxParams
 from vidattn.backends.triton.tiles import Tiles
-from vidattn.backends.triton.traversal import Sizes, Tables, head_row, program_tile, query_tokens
+from vidattn.backends.triton.traversal import Sizes, Tables, first_slot, program_tile, query_tokens
 from vidattn.core.params import AttentionParams
 
 
@@ -40,8 +40,8 @@ def _postprocess_kernel(
     dq_accum: tl.tensor, q_grad: Rows, sizes: Sizes, tables: Tables, softmax: SoftmaxParams, cfg: tl.constexpr
 ) -> None:
     work = program_tile(sizes, tables, cfg)
-    start = (head_row(work, work.head, sizes) * sizes.query_slots + work.first) * cfg.BLOCK_D
-    sums = tl.load(dq_accum + start + tl.arange(0, cfg.BLOCK_M * cfg.BLOCK_D))
+    start = (first_slot(work, work.head, sizes) + work.first) * cfg.BLOCK_D
+    sums = tl.load(dq_accum + start + tl.arange(0, cfg.BLOCK_M * cfg.BLOCK_D), work.first < work.queries)
     tile = sums.reshape(cfg.BLOCK_M // 16, cfg.BLOCK_D // 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5)
     tokens, live = query_tokens(work, work.first + tl.arange(0, cfg.BLOCK_M), tables, cfg)
     result = tile.reshape(cfg.BLOCK_M, cfg.BLOCK_D) * softmax.scale

@@ -7,14 +7,13 @@ next tile's loads overlap the end of the last.
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.arguments import tile_arguments
+from vidattn.backends.triton.arguments import sequence_count, tile_arguments
 from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.sm90.pipeline import (
@@ -28,8 +27,10 @@ from vidattn.backends.triton.sm90.pipeline import (
     fetch_tile,
     make_barriers,
     make_scheduler,
+    make_tile_counter,
     persistent_programs,
     receive_tile,
+    tile_origin,
     tma_gather,
     tma_load,
 )
@@ -58,14 +59,14 @@ from vidattn.backends.triton.traversal import (
     WorkTile,
     fill_bias,
     half_starts,
-    head_row,
     inner_loop,
     mask_partial_tile,
     query_tokens,
+    result_rows,
     step_keys,
     work_tile,
 )
-from vidattn.core.layouts import Blocks
+from vidattn.core.layouts import Blocks, Layout
 from vidattn.core.params import AttentionParams, Output
 
 
@@ -96,15 +97,16 @@ def _producer(
     while tile_id < num_tiles:
         work = work_tile(tile_id, sizes, tables, cfg)
         loop = inner_loop(work, work.head, sizes, tables, cfg)
-        tile_id = fetch_tile(pipelines.scheduler, turn, tile_counter)
+        tile_id = fetch_tile(pipelines.scheduler, turn, tile_counter, num_tiles)
+        batch, start = tile_origin(work, sizes, True, cfg)
         for step in range(loop.steps):
             starts = half_starts(loop, step, cfg)
             if cfg.GATHER:
                 tma_gather(pipelines.keys, done + step, k, work.batch, work.key_head, starts)
                 tma_gather(pipelines.value_tiles, done + step, v, work.batch, work.key_head, starts)
             else:
-                tma_load(pipelines.keys, done + step, k, work.batch, work.key_head, starts[0])
-                tma_load(pipelines.value_tiles, done + step, v, work.batch, work.key_head, starts[0])
+                tma_load(pipelines.keys, done + step, k, batch, work.key_head, start + starts[0])
+                tma_load(pipelines.value_tiles, done + step, v, batch, work.key_head, start + starts[0])
         turn, done = turn + 1, done + loop.steps
 
 
@@ -231,10 +233,10 @@ def _consumer(
         query.store(following)
 
         inverse, row_lse = finalize(row_max, gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout), softmax)
-        result = gl.convert_layout(scale_rows(acc, inverse).to(query.dtype), layout)
+        result = gl.convert_layout(scale_rows(acc, inverse).to(out.data.dtype.element_ty), layout)
+        tokens, places = result_rows(work, tokens, sizes, cfg)
         store_rows(out, work.batch, work.head, tokens, live, value_dims, cfg.HEAD_DIM_V, result)
-        places = lse + head_row(work, work.head, sizes) * sizes.queries + tokens
-        gl.store(places, gl.convert_layout(row_lse, gl.SliceLayout(1, layout)), live)
+        gl.store(lse + places, gl.convert_layout(row_lse, gl.SliceLayout(1, layout)), live)
         work, tokens, live = upcoming, next_tokens, next_live
 
 
@@ -283,25 +285,31 @@ def _hopper_forward_kernel(
         )
 
 
+def _tiles(layout: Layout, head_size: int) -> Tiles:
+    single = isinstance(layout, Blocks) and layout.query_block == 64
+    if head_size > 128:
+        return Tiles(64 if single else 128, 64, 4, 2)
+    if single:  # With one consumer and half the registers, two programs share an SM.
+        return Tiles(64, 128 if head_size <= 64 else 64, 4, 2, 128)
+    return Tiles(128, 128, 4, 3 if head_size <= 64 else 2)
+
+
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output) -> None:
-    narrow = max(q.shape[3], v.shape[3]) <= 64
-    # With one consumer and half the registers, two programs share an SM.
-    single = isinstance(params.layout, Blocks) and params.layout.query_block == 64
-    tiles = Tiles(64, 128 if narrow else 64, 4, 2) if single else Tiles(128, 128, 4, 3 if narrow else 2)
+    tiles, packed = _tiles(params.layout, max(q.shape[3], v.shape[3])), sequence_count(params.layout) > 0
     num_tiles, tiles, shared = tile_arguments(plan, q, v, params, tiles, use_tma=True, gathers=True)
     gathers = isinstance(params.layout, Blocks) and params.layout.key_block < tiles.block_n
     launch(
         plan,
         _hopper_forward_kernel,
-        persistent_programs(num_tiles, tiles.block_m),
+        persistent_programs(num_tiles, tiles),
         rows_of(q),
-        *(box_descriptor(x, tiles.block_n // 2) if gathers else descriptor(x, tiles.block_n) for x in (k, v)),
+        *(box_descriptor(x, tiles.block_n // 2) if gathers else descriptor(x, tiles.block_n, packed) for x in (k, v)),
         rows_of(into.out),
         into.lse,
-        plan.zeros((1,), torch.int32),
+        make_tile_counter(plan),
         num_tiles,
         choose_rescale_threshold(params.softmax, q.dtype),
         *shared,
         num_warps=4,
-        maxnreg=128 if single else None,
+        maxnreg=tiles.maxnreg,
     )

@@ -4,15 +4,18 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import Descriptor
-from vidattn.backends.triton.tiles import padded_head_dim
+from vidattn.backends.triton.tiles import Tiles, padded_head_dim
+from vidattn.backends.triton.traversal import Sizes, WorkTile
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # The second is its name in Triton 3.6.
 
@@ -23,10 +26,29 @@ class Pipeline(NamedTuple):
     empty: Any
 
 
-def descriptor(x: Tensor, rows: int) -> Descriptor:
-    """Describes tiles of one head of x, [B, S, H, D]. What lies past its tokens or its head size reads as zero."""
-    block = [1, 1, rows, padded_head_dim(x.shape[3])]
-    return Descriptor(TensorDescriptor.from_tensor(x.transpose(1, 2), block, _layout(block[3], x.element_size())))
+def descriptor(x: Tensor, rows: int, packed: bool = False) -> Descriptor:
+    """Describes tiles of one head of x, [B, S, H, D]. What lies past its tokens or its head size reads as zero.
+
+    So does what lies past a `packed` sequence, though TMA knows only one length. In place of the batch, the first
+    coordinate then moves a window of S rows, so that it ends where the sequence does. `tile_origin` addresses that.
+    """
+    (batch, length, heads, size), (batch_stride, token_stride, head_stride, _) = x.shape, x.stride()
+    block = [1, 1, rows, padded_head_dim(size)]
+    shape = [length + 1 if packed else batch, heads, length, size]
+    strides = [token_stride if packed else batch_stride, head_stride, token_stride, 1]
+    shift = -length * token_stride * x.element_size() if packed else 0
+    return Descriptor(TensorDescriptor(x, shape, strides, block, _layout(block[3], x.element_size())), shift)
+
+
+@gluon.jit
+def tile_origin(work: WorkTile, sizes: Sizes, of_keys: gl.constexpr, cfg: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Returns a `descriptor`'s first coordinate for the tile's sequence, and the row at which that starts."""
+    batch, start = work.batch, work.batch * 0
+    if cfg.VARLEN and of_keys:
+        batch, start = work.key_start + work.keys, sizes.keys - work.keys
+    elif cfg.VARLEN:
+        batch, start = work.query_start + work.queries, sizes.queries - work.queries
+    return batch, start
 
 
 def box_descriptor(x: Tensor, rows: int) -> Descriptor:
@@ -133,9 +155,15 @@ def consumer_release(pipeline: Pipeline, step: gl.tensor) -> None:
     mbarrier.arrive(pipeline.empty.index(step % pipeline.tiles.shape[0]))
 
 
-def persistent_programs(num_tiles: int, rows: int) -> int:
-    """Returns how many programs stay on the SMs and share the tiles, each of so many rows."""
-    return min(num_tiles, gpu.resident_tiles(rows))
+def persistent_programs(num_tiles: int, tiles: Tiles) -> int:
+    """Returns how many programs stay on the SMs and share the tiles. An SM holds two if their registers are limited."""
+    return min(num_tiles, gpu.resident_tiles(128 if tiles.maxnreg is None else 64))
+
+
+def make_tile_counter(plan: Plan) -> Tensor:
+    """Returns the counter for `fetch_tile`. Each launch leaves it at 0 for the next."""
+    with plan.once():
+        return plan.zeros((1,), torch.int32)
 
 
 @gluon.jit
@@ -146,9 +174,11 @@ def make_scheduler(consumers: gl.constexpr) -> Pipeline:
 
 
 @gluon.jit
-def fetch_tile(scheduler: Pipeline, count: gl.tensor, tile_counter: gl.tensor) -> gl.tensor:
+def fetch_tile(scheduler: Pipeline, count: gl.tensor, tile_counter: gl.tensor, num_tiles: gl.tensor) -> gl.tensor:
     """Draws the program's next tile from the shared counter, and sends it. The first is the program's own number."""
-    number = gl.num_programs(0) + gl.atomic_add(tile_counter, 1, sem="relaxed")
+    drawn = gl.atomic_add(tile_counter, 1, sem="relaxed")
+    gl.store(tile_counter, 0, drawn == num_tiles - 1)  # There is one draw for each tile, and this was the last.
+    number = gl.num_programs(0) + drawn
     mbarrier.wait(scheduler.empty.index(count % 2), ((count // 2) & 1) ^ 1)
     scheduler.tiles.index(count % 2).store(number + gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     barrier()

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.arguments import STATS_ALIGNMENT
 from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.passes.preprocess import RowStats, preprocess
@@ -26,6 +25,7 @@ from vidattn.backends.triton.tokens.pairs import (
     sorted_parts,
     tile_keys,
 )
+from vidattn.backends.triton.traversal import SLOT_ALIGNMENT
 from vidattn.core.layouts import Band, Tokens
 from vidattn.core.order import cdiv
 from vidattn.core.params import AttentionParams, InputGrads, Output, OutputGrads
@@ -86,7 +86,7 @@ def _token_grads_kernel(
             heads = key_head * cfg.GROUP + members
             query = load_rows(q, batch, heads[:, None], tokens, live, dims, cfg.HEAD_DIM)
             grad = load_rows(out_grad, batch, heads[:, None], tokens, live, value_dims, cfg.HEAD_DIM_V)
-            rows = (first_head + heads) * (tl.cdiv(part.queries, STATS_ALIGNMENT) * STATS_ALIGNMENT) + tokens
+            rows = (first_head + heads) * (tl.cdiv(part.queries, SLOT_ALIGNMENT) * SLOT_ALIGNMENT) + tokens
             row_lse = tl.load(stats.lse + rows, live, other=float("inf"))
             delta = tl.load(stats.delta + rows, live, other=0.0)
             scores = tl.dot(key, query.T, input_precision=cfg.INPUT_PRECISION)
