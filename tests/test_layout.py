@@ -12,7 +12,7 @@ from tests import ROOT
 # A name covers the modules within it, unless they are listed themselves.
 LAYERS = [
     ["core"],
-    ["backends.plan", "backends.protocol", "recording"],
+    ["backends.plan", "backends.protocol", "backends.readers", "backends.stages", "recording"],
     ["backends.eager"],
     ["backends.triton"],
     ["backends"],

@@ -33,8 +33,8 @@ def choice_of(call, tensors, grid):
     """Runs a call of `cluster`, and returns what it chose."""
     attend, seen = op.attend, []
 
-    def watched(plan, call, orders, into, *lead):
-        attend(plan, call, orders, into, *lead)
+    def watched(plan, call, orders, eight_bit, into, *lead):
+        attend(plan, call, orders, eight_bit, into, *lead)
         plan.call(lambda *tables: seen.extend(x.clone() for x in tables), orders.queries, orders.keys, into.keep)
 
     cache.clear()

@@ -1,6 +1,5 @@
 """A call's plan: what it launches, what it keeps, and that the cache is safe to share."""
 
-import collections
 import contextlib
 import copy
 import gc
@@ -11,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ import vidattn
 from tests.helpers.oracle import ANYWHERE, inputs, results
 from vidattn import Grid
 from vidattn.backends.plan import Plan, Target
+from vidattn.backends.stages import Stages
 from vidattn.backends.triton import gpu
 from vidattn.core.settings import current, override
 from vidattn.ops import cache
@@ -51,7 +52,7 @@ def launches(monkeypatch):
             return op(*args, **kwargs or {})
 
     def warmup(kernel, *arguments, **options):
-        return collections.defaultdict(lambda: lambda *arguments, stream: names.append(kernel.fn.__name__))
+        return mock.MagicMock(run=lambda *arguments: names.append(kernel.fn.__name__))
 
     def watched(run):
         def watched_run(*arguments):
@@ -62,7 +63,7 @@ def launches(monkeypatch):
         return watched_run
 
     monkeypatch.setattr(KernelInterface, "warmup", warmup)
-    monkeypatch.setattr(Plan, "_run", watched(Plan._run))
+    monkeypatch.setattr(Stages, "run", watched(Stages.run))
     monkeypatch.setattr(gpu, "resident_tiles", lambda rows: 132)
     return names
 
@@ -129,7 +130,7 @@ def test_a_fixed_pattern_and_its_lists_are_made_once(launches, name):
         layer(*tensors)
         assert launches == ["_permute_kernel", "_forward_kernel"]
         layer(*tensors, key_mask=key_mask())  # Which blocks are partial now depends on the mask.
-        assert launches == ["_permute_kernel", "aten::zeros", "_list_kernel", "_forward_kernel"]
+        assert launches == ["aten::zeros", "_permute_kernel", "_list_kernel", "_forward_kernel"]
 
 
 @each_variant
@@ -205,7 +206,7 @@ def test_a_buffer_lives_from_its_first_step_to_its_last():
     first, second, out = (plan.empty((3,), torch.float32) for _ in range(3))
     for source, target in ((x[::2], first), (first, second), (second, out)):
         plan.call(torch.Tensor.copy_, target, source)
-        plan.add(lambda buffers: alive.append([buffer is not None for buffer in buffers[1:]]), ())
+        plan.add(lambda buffers: alive.append([buffer is not None for buffer in buffers[1:-1]]), ())
     plan.finish([out])
     assert plan.run([torch.arange(12.0)[6:]])[0].tolist() == [6, 8, 10]
     assert alive == [[True, False, False], [False, True, False], [False, False, True]]

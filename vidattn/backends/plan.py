@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
+from vidattn.backends.readers import Buffers, Reader, address_of, reader
+from vidattn.backends.stages import Buffer, PlanStep, Stages
 from vidattn.core.records import leaves
 from vidattn.core.settings import Settings
 
-Buffers = list[Any]  # The real tensors of one run, by number. None stands for one that is not alive.
-Reader = Callable[[Buffers], Any]
 Context = TypeVar("Context", bound=contextlib.AbstractContextManager[Any])
 
 ALIGNMENT = 16  # bytes. Kernels are built apart for addresses that are multiples of this.
@@ -39,21 +39,6 @@ class Target(NamedTuple):
         return self.settings.backend or ("triton" if self.device.type == "cuda" else "eager")
 
 
-class _PlanStep(NamedTuple):
-    run: Callable[[Buffers], object]
-    uses: list[int]
-    makes: int | None  # a buffer that the step allocates itself
-    constant: bool
-
-
-class _Stage(NamedTuple):
-    """A step, with the buffers to allocate before it and those to free after it."""
-
-    allocations: list[tuple[int, torch.Size, torch.dtype]]
-    run: Callable[[Buffers], object]
-    frees: list[int]
-
-
 class Plan:
     """Collects steps until `finish`. From then on it never changes, so any number of threads can `run` it."""
 
@@ -64,8 +49,10 @@ class Plan:
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self._inputs = 0
         self._constants: set[int] = set()
-        self._steps: list[_PlanStep] = []
+        self._steps: list[PlanStep] = []
+        self._zeroed: set[int] = set()
         self._once = False
+        self._aside: frozenset[int] | None = None
         self._contexts: dict[type, Any] = {}
         self._exits = contextlib.ExitStack()
 
@@ -100,7 +87,8 @@ class Plan:
         return self.empty(x.shape, x.dtype)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.compute(shape, dtype, _zeros, tuple(shape), dtype, self.target.device)
+        self._zeroed.add(self._number(x := self.empty(shape, dtype)))
+        return x
 
     def contiguous(self, x: Tensor) -> Tensor:
         return x if x.is_contiguous() else self.compute(x.shape, x.dtype, Tensor.contiguous, x)
@@ -124,11 +112,13 @@ class Plan:
         self.add(run, (arguments, result), makes=number)
         return result
 
-    def add(self, run: Callable[[Buffers], object], uses: tuple[Any, ...], makes: int | None = None) -> None:
+    def add(
+        self, run: Callable[[Buffers], object], uses: tuple[Any, ...], makes: int | None = None, is_launch: bool = False
+    ) -> None:
         """Adds a step that reads or writes the placeholders in the record `uses`, and no others."""
         numbers = sorted({self._number(x) for x in leaves(uses) if isinstance(x, Tensor)})
         assert not self._once or self._constants.issuperset(numbers), "a step within `once` uses a call's own tensor"
-        self._steps.append(_PlanStep(run, numbers, makes, self._once))
+        self._steps.append(PlanStep(run, numbers, makes, self._once, is_launch, None if self._once else self._aside))
 
     @contextlib.contextmanager
     def once(self, *sources: Tensor) -> Iterator[None]:
@@ -136,6 +126,16 @@ class Plan:
         outer, self._once = self._once, all(self._number(x) in self._constants for x in sources)
         yield
         self._once = outer
+
+    @contextlib.contextmanager
+    def aside(self, *results: Tensor) -> Iterator[None]:
+        """Lets the block's kernels run on a second stream, beside the later steps, until one of those uses `results`.
+
+        These must include all that the block writes and later steps read, and all that it reads and they write.
+        """
+        self._aside = frozenset(map(self._number, results))
+        yield
+        self._aside = None
 
     def tensor_reader(self, x: Tensor) -> Reader:
         """Returns a function that gives the real tensor for a placeholder."""
@@ -145,11 +145,10 @@ class Plan:
             return operator.itemgetter(number)
         return lambda buffers: buffers[number].as_strided(shape, strides, buffers[number].storage_offset() + offset)
 
-    def address_reader(self, x: Tensor) -> Reader:
-        """Returns a function that gives the real address for a placeholder, which is all that a kernel needs."""
+    def address_reader(self, x: Tensor) -> str:
+        """Returns an expression for a placeholder's real address, which is all that a kernel needs."""
         number, offset = self._locate(x)
-        offset *= x.element_size()
-        return lambda buffers: buffers[number].data_ptr() + offset
+        return address_of(number, offset * x.element_size())
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
         """Builds the constants, and works out when each buffer is allocated and freed.
@@ -162,15 +161,16 @@ class Plan:
         steps = [step for step in self._steps if not step.constant]
         kept = sorted(self._constants.intersection(n for step in steps for n in step.uses))
         size = sum(self._placeholders[n].nbytes for n in kept)
-        self._buffers: Buffers = [None] * len(self._placeholders)
+        self._buffers: Buffers = [None] * (len(self._placeholders) + 1)  # and the stream
+        constants = [step for step in self._steps if step.constant]
         lasting = None
         if not self.target.capturing and size <= self.target.settings.constant_bytes:
             lasting = _allocate_lasting([self._placeholders[n] for n in kept], self.target.device)
         if lasting is None:
-            steps, kept = self._steps, []
+            steps, kept = constants + steps, []
         else:
             built, self.constant_bytes = self._buffers.copy(), size
-            self._run(self._schedule([step for step in self._steps if step.constant], [], kept), built)
+            self._schedule(constants, [], kept).run(built)
             for number, x in zip(kept, lasting, strict=True):
                 self._buffers[number] = x.copy_(built[number])
         self._stages = self._schedule(steps, [*range(self._inputs), *kept], self._outputs)
@@ -178,29 +178,14 @@ class Plan:
     def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         buffers = self._buffers.copy()
         buffers[: self._inputs] = inputs
-        self._run(self._stages, buffers)
+        self._stages.run(buffers)
         return tuple([buffers[number] for number in self._outputs])
 
-    def _run(self, stages: list[_Stage], buffers: Buffers) -> None:
-        device = self.target.device
-        for allocations, run, frees in stages:
-            for number, shape, dtype in allocations:
-                buffers[number] = torch.empty(shape, dtype=dtype, device=device)
-            run(buffers)
-            for number in frees:
-                buffers[number] = None
-
-    def _schedule(self, steps: list[_PlanStep], given: list[int], wanted: list[int]) -> list[_Stage]:
-        # A last step that does nothing allocates the outputs that no other step uses, such as empty ones.
-        steps = [*steps, _PlanStep(lambda buffers: None, wanted, None, False)]
-        last_use = {number: position for position, step in enumerate(steps) for number in step.uses}
-        alive, stages = set(given), []
-        for position, step in enumerate(steps):
-            new = [(n, self._placeholders[n]) for n in step.uses if n not in alive and n != step.makes]
-            frees = [n for n in step.uses if last_use[n] == position and n not in wanted]
-            stages.append(_Stage([(n, x.shape, x.dtype) for n, x in new], step.run, frees))
-            alive.update(step.uses)
-        return stages
+    def _schedule(self, steps: list[PlanStep], given: list[int], wanted: list[int]) -> Stages:
+        buffers = [
+            Buffer(x, torch.zeros if n in self._zeroed else torch.empty) for n, x in enumerate(self._placeholders)
+        ]
+        return Stages(steps, buffers, given, wanted, self.target.device)
 
     def _register(self, x: Tensor) -> Tensor:
         number = self._numbers[x.untyped_storage()] = len(self._placeholders)
@@ -218,47 +203,6 @@ class Plan:
         """Returns the buffer that x is a view of, and where in it x starts."""
         number = self._number(x)
         return number, int(x.storage_offset() - self._placeholders[number].storage_offset())
-
-
-def reader(record: Any, read_leaf: Callable[[Any], Reader], kinds: tuple[type, ...] = (Tensor,)) -> Reader:
-    """Returns a function that rebuilds a record for one run, with each leaf of these kinds read by `read_leaf`."""
-    items: list[Any] = []  # The parts that never change, with room for the others.
-    readers: list[tuple[int, Reader]] = []
-    builders: list[tuple[int, Reader]] = []  # of the tuples, from `items`. The inner ones come first.
-
-    def place(x: Any) -> int:
-        varies = any(isinstance(leaf, kinds) for leaf in leaves((x,)))
-        if isinstance(x, kinds):
-            readers.append((len(items), read_leaf(x)))
-        elif varies:
-            build = _tuple_builder(x, [place(item) for item in x])
-            builders.append((len(items), build))
-        items.append(None if varies else x)
-        return len(items) - 1
-
-    place(record)
-
-    def read(buffers: Buffers) -> Any:
-        own = items.copy()
-        for position, read_one in readers:
-            own[position] = read_one(buffers)
-        for position, build in builders:
-            own[position] = build(own)
-        return own[-1]
-
-    return read
-
-
-def _tuple_builder(like: tuple[Any, ...], positions: list[int]) -> Reader:
-    """Returns a function that picks these items from a list, as a tuple of the type of `like`."""
-    if type(like) is tuple and len(positions) > 1:
-        return operator.itemgetter(*positions)
-    make = getattr(like, "_make", tuple)
-    return lambda items: make([items[position] for position in positions])
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _allocate_lasting(placeholders: list[Tensor], device: torch.device) -> list[Tensor] | None:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from vidattn.blocks.order import Order, check_order
 from vidattn.core.checks import DTYPES, MAX_HEAD_SIZE, check_tensor
-from vidattn.ops.pooling import block_means
+from vidattn.ops.pooling import OrderedTokens, block_means
 
 
 def means(x: Tensor, order: Order) -> Tensor:
@@ -23,11 +23,17 @@ def means(x: Tensor, order: Order) -> Tensor:
         raise ValueError(f"x must have a number of heads that divides q's {order._heads}, got {x.shape[2]}")
     if x.numel() == 0:
         return x.float().reshape(x.shape[0], order._heads, order.blocks, x.shape[3])
-    return means_and_sizes(x, order)[0]
+    return means_and_sizes((x, order))[0][0]
 
 
-def means_and_sizes(x: Tensor, order: Order) -> tuple[Tensor, Tensor]:
-    """Returns `means` of a checked x that is not empty, and each block's unmasked tokens, int32 [B, 1, blocks]."""
-    pooled, sizes = block_means(x, order._mask, order._tokens)
-    group = order._heads // x.shape[2]
-    return pooled[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2), sizes
+def means_and_sizes(*pairs: tuple[Tensor, Order]) -> list[tuple[Tensor, Tensor]]:
+    """Returns the `means` of up to three checked tensors that are not empty, from one launch.
+
+    With each come the unmasked tokens of its blocks, int32 [B, H or Hk, blocks].
+    """
+    results = block_means(*(OrderedTokens(x, order._mask, order._tokens) for x, order in pairs))
+    return [(_repeated(pooled, pairs[0][1]._heads), sizes) for pooled, sizes in results]
+
+
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)

@@ -75,6 +75,7 @@ class Tokens(NamedTuple):
     key_block: int
     causal: bool
     bounds: Tensor | None = None  # of packed sequences, as in Band: a promise that no token chose outside its own
+    distinct: bool = False  # a promise that no token chose a block twice
 
 
 Layout = Band | Blocks | Tokens

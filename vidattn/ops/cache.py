@@ -15,6 +15,7 @@ from vidattn.core.records import map_leaves
 
 MAX_PLANS = 256
 MAX_CONSTANT_BYTES = 2**28  # of all plans together
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 Builder = Callable[..., Sequence[Tensor]]  # Takes a plan and a call's arguments, adds steps, and returns the outputs.
 
@@ -49,16 +50,17 @@ def clear() -> None:
 
 def _signature(record: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     """Returns the record with each tensor's layout in its place, and appends the tensors to `tensors`."""
-    items = []
-    for item in record:
-        if isinstance(item, Tensor):
+    items = list(record)
+    for position, item in enumerate(record):
+        if type(item) in _SCALARS:  # Most are, and this test is the quickest.
+            continue
+        if isinstance(item, tuple):
+            items[position] = _signature(item, tensors)
+        elif isinstance(item, Tensor):
             tensors.append(item)
-            item = item.shape, item.stride(), item.dtype, item.data_ptr() % ALIGNMENT
-        elif isinstance(item, tuple):
-            item = _signature(item, tensors)
+            items[position] = item.shape, item.stride(), item.dtype, item.data_ptr() % ALIGNMENT
         elif isinstance(item, list):
-            item = tuple(item)
-        items.append(item)
+            items[position] = tuple(item)
     return tuple(items)
 
 

@@ -7,92 +7,110 @@ from torch import Tensor
 
 from vidattn.backends import backend_of
 from vidattn.backends.plan import Plan
-from vidattn.core.permutation import Permutation
+from vidattn.core.permutation import Occupancy, Permutation
 from vidattn.core.records import map_leaves
 from vidattn.ops.cache import run_planned
 from vidattn.ops.dispatch import define_op
-from vidattn.ops.orders import TokenOrder, block_sizes, slot_tokens, token_blocks
+from vidattn.ops.orders import TokenOrder, slot_tokens, token_blocks
 from vidattn.ops.schema import Schema
 
 
-class _MeansCall(NamedTuple):
-    x: Tensor
+class OrderedTokens(NamedTuple):
+    x: Tensor | None  # [B, S, H, D], or for `spread` a row for each block
     mask: Tensor | None  # bool [B, S]
     order: TokenOrder
 
 
-_SCHEMA = Schema(_MeansCall)
-_NO_GRADIENTS = (None,) * (len(_SCHEMA.arguments) - 1)
+class _MeansCall(NamedTuple):
+    sides: tuple[OrderedTokens, OrderedTokens, OrderedTokens]  # The last ones may have no x.
 
 
-def block_means(x: Tensor, mask: Tensor | None, order: TokenOrder) -> tuple[Tensor, Tensor]:
-    """Averages x [B, S, H, D] over each block's unmasked tokens.
+_MEANS, _SPREAD = Schema(_MeansCall), Schema(OrderedTokens)
 
-    Returns the means, fp32 [B, H, blocks, D], and the numbers of those tokens, int32 [B, 1, blocks].
+
+def block_means(*sides: OrderedTokens) -> list[tuple[Tensor, Tensor]]:
+    """Averages up to three tensors over each block's unmasked tokens, in one launch.
+
+    Returns each one's means, fp32 [B, H, blocks, D], and the numbers of those tokens, int32 [B, H, blocks].
     """
-    means, sizes = _means_op(*_SCHEMA.flatten(_MeansCall(x, mask, order)))
-    return means, sizes
+    first, second, third = [*sides, *[OrderedTokens(None, None, sides[0].order)] * 2][:3]
+    results = _means_op(*_MEANS.flatten(_MeansCall((first, second, third))))
+    return [(results[2 * number], results[2 * number + 1]) for number in range(len(sides))]
 
 
 def spread(x: Tensor, order: TokenOrder) -> Tensor:
     """Gives each token its block's row of x [B, H, blocks, D], and returns [B, S, H, D]."""
-    return _spread_op(*_SCHEMA.flatten(_MeansCall(x, None, order)))[0]
+    return _spread_op(*_SPREAD.flatten(OrderedTokens(x, None, order)))[0]
 
 
-def _empty_means(*flat: Any) -> tuple[Tensor, Tensor]:
-    x, _, order = _SCHEMA.unflatten(flat)
-    means = x.new_empty((x.shape[0], x.shape[2], order.blocks, x.shape[3]), dtype=torch.float32)
-    return means, x.new_empty((x.shape[0], 1, order.blocks), dtype=torch.int32)
+def _empty_means(*flat: Any) -> tuple[Tensor, ...]:
+    results = []
+    for x, _, order in _MEANS.unflatten(flat).sides:
+        shape = (0, 0, 0, 0) if x is None else (x.shape[0], x.shape[2], order.blocks, x.shape[3])
+        results += [flat[0].new_empty(shape, dtype=torch.float32), flat[0].new_empty(shape[:3], dtype=torch.int32)]
+    return tuple(results)
 
 
-def _plan_means(plan: Plan, *flat: Any) -> tuple[Tensor, Tensor]:
-    (x, mask, order), (means, sizes) = _SCHEMA.unflatten(flat), map_leaves(plan.empty_like, _empty_means(*flat))
-    job = Permutation(x, slot_tokens(plan, order), mask, order.block, order.block, means=means)
-    backend_of(plan).permute_and_pool(plan, job)
-    plan.call(Tensor.copy_, sizes, block_sizes(plan, order, mask, x.shape[0]))
-    return means, sizes
+def _plan_means(plan: Plan, *flat: Any) -> tuple[Tensor, ...]:
+    results, jobs = map_leaves(plan.empty_like, _empty_means(*flat)), []
+    for (x, mask, order), means, sizes in zip(_MEANS.unflatten(flat).sides, results[::2], results[1::2], strict=True):
+        if x is not None:
+            occupancy = Occupancy(
+                plan.empty((*sizes.shape[:2], order.slots), torch.bool), sizes, plan.empty_like(sizes)
+            )
+            job = Permutation(x, slot_tokens(plan, order), mask, order.block, order.block)
+            jobs.append(job._replace(means=means, occupancy=occupancy))
+    backend_of(plan).permute_and_pool(plan, *jobs)
+    return results
 
 
 def _save_means(ctx: Any, flat: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, mask, ctx.order = _SCHEMA.unflatten(flat)
-    ctx.dtype = x.dtype
-    ctx.save_for_backward(output[1], None if mask is None else ~mask)  # A copy, as masks are often refilled.
-    ctx.mark_non_differentiable(output[1])
+    sides = _MEANS.unflatten(flat).sides
+    ctx.orders, ctx.dtypes = [side.order for side in sides], [None if x is None else x.dtype for x, _, _ in sides]
+    # Copies, as masks are often refilled.
+    ctx.save_for_backward(*output[1::2], *(None if mask is None else ~mask for _, mask, _ in sides))
+    ctx.mark_non_differentiable(*output[1::2])
+    ctx.set_materialize_grads(False)
 
 
-def _means_gradients(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    sizes, masked = ctx.saved_tensors
-    x_grad = spread((grad / sizes.clamp(min=1)[..., None]).to(ctx.dtype), ctx.order)
-    return x_grad if masked is None else x_grad.masked_fill(masked[:, :, None, None], 0), *_NO_GRADIENTS
+def _means_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    result: dict[str, Tensor | None] = dict.fromkeys(_MEANS.arguments)
+    for number, grad in enumerate(grads[::2]):
+        if grad is not None and ctx.dtypes[number] is not None:
+            sizes, masked = saved[number], saved[3 + number]
+            x_grad = spread((grad / sizes.clamp(min=1)[..., None]).to(ctx.dtypes[number]), ctx.orders[number])
+            result[f"sides_{number}_x"] = x_grad if masked is None else x_grad.masked_fill(masked[:, :, None, None], 0)
+    return tuple(result.values())
 
 
 def _empty_spread(*flat: Any) -> tuple[Tensor, Tensor]:
     """Allocates the result, and an empty tensor, as the dispatcher takes no tuple of one."""
-    x, _, order = _SCHEMA.unflatten(flat)
+    x, _, order = _SPREAD.unflatten(flat)
     return x.new_empty((x.shape[0], order.length, x.shape[1], x.shape[3])), x.new_empty(0, dtype=torch.bool)
 
 
 def _plan_spread(plan: Plan, *flat: Any) -> tuple[Tensor, Tensor]:
-    (x, _, order), (like, nothing) = _SCHEMA.unflatten(flat), _empty_spread(*flat)
+    (x, _, order), (like, nothing) = _SPREAD.unflatten(flat), _empty_spread(*flat)
     rows = plan.contiguous(x.transpose(1, 2))
     out = plan.compute(like.shape, like.dtype, torch.index_select, rows, 1, token_blocks(plan, order))
     return out, plan.empty_like(nothing)
 
 
 def _save_spread(ctx: Any, flat: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.order = _SCHEMA.unflatten(flat).order
+    ctx.order = _SPREAD.unflatten(flat).order
 
 
 def _spread_gradients(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     """Sums in fp32 and in a fixed order, where the gradient of `index_select` would add atomically in 16 bits."""
-    means, sizes = block_means(grad, None, ctx.order)
-    return (means * sizes[..., None]).to(grad.dtype), *_NO_GRADIENTS
+    ((means, sizes),) = block_means(OrderedTokens(grad, None, ctx.order))
+    return (means * sizes[..., None]).to(grad.dtype), *[None] * (len(_SPREAD.arguments) - 1)
 
 
 _means_op = define_op(
     "block_means",
-    _SCHEMA.arguments,
-    results=2,
+    _MEANS.arguments,
+    results=6,
     run=lambda *flat: run_planned(_plan_means, *flat),
     fake=_empty_means,
     gradients=_means_gradients,
@@ -100,7 +118,7 @@ _means_op = define_op(
 )
 _spread_op = define_op(
     "block_spread",
-    _SCHEMA.arguments,
+    _SPREAD.arguments,
     results=2,
     run=lambda *flat: run_planned(_plan_spread, *flat),
     fake=_empty_spread,

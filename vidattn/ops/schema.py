@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from vidattn.backends.readers import reader
 from vidattn.core.records import find_record, from_leaves, leaf_types, leaves
 
 RecordT = TypeVar("RecordT", bound=tuple[Any, ...])
@@ -20,10 +21,12 @@ class Schema:
 
     def __init__(self, record_type: type) -> None:
         kinds = leaf_types(record_type)
-        self.record_type = record_type
         self.arguments = {name: _TYPES[kind] for name, kind in kinds.items() if kind is not int} | {"sizes": "SymInt[]"}
         self._sizes = [position for position, kind in enumerate(kinds.values()) if kind is int]
         self._others = [position for position, kind in enumerate(kinds.values()) if kind is not int]
+        places = {position: f"buffers[{n}]" for n, position in enumerate(self._others)}
+        places |= {position: f"buffers[{len(self._others)}][{n}]" for n, position in enumerate(self._sizes)}
+        self._read = reader(from_leaves(record_type, (places[n] for n in range(len(kinds)))), str, (str,))
 
     def flatten(self, record: tuple[Any, ...]) -> list[Any]:
         flat = leaves(record)
@@ -31,9 +34,7 @@ class Schema:
 
     def unflatten(self, arguments: Sequence[Any]) -> Any:
         """Rebuilds the record from the first of an op's arguments."""
-        *others, sizes = arguments[: len(self.arguments)]
-        flat = dict(zip(self._others + self._sizes, [*others, *sizes], strict=True))
-        return from_leaves(self.record_type, (flat[position] for position in range(len(flat))))
+        return self._read(arguments)
 
     def positions_of(self, kind: type[RecordT]) -> RecordT | None:
         """Returns the call's record of this type, if it has one, with each leaf's position among the op's arguments.

@@ -55,6 +55,7 @@ def _add(device: torch.device, done: Pass) -> None:
         site = state.THREAD.site if done.kernel == "sdpa" else None
         entry = state.new_entry(Label() if site is None else site.label(done.queries, done.queries))
     entry.passes.append(done)
+    entry.passes.sort(key=lambda each: each.side is not None)  # The main pass stands first, whenever it ran.
     entry.devices.add(device)
     if entry is not state.THREAD.entry:
         state.add(entry)

@@ -60,11 +60,11 @@ class Nabla(Attention):
         queries, keys = blocks.orders(
             q, k, grid=grid, key_grid=key_grid, key_mask=key_mask, chunk=self.chunk, tiled=True
         )
+        (query_means, _), (key_means, sizes) = means_and_sizes((q.detach(), queries), (k.detach(), keys))
         with without_autocast(q):
-            key_means, sizes = means_and_sizes(k.detach(), keys)
-            scores = blocks.means(q.detach(), queries) * (q.shape[3] ** -0.5 if scale is None else scale) @ key_means.mT
+            scores = query_means * (q.shape[3] ** -0.5 if scale is None else scale) @ key_means.mT
         if key_mask is not None:
-            scores = scores.masked_fill(sizes[:, :, None] == 0, EMPTY_SCORE)
+            scores = scores.masked_fill(sizes[:, :1, None] == 0, EMPTY_SCORE)
         window = (1, 1, math.prod(self.window)) if grid is None else self.window
         near = window_mask(queries._tokens, keys._tokens, window, q.device)
         keep = _by_mass(scores, queries, keys, self.cdf_threshold) | near

@@ -82,11 +82,11 @@ class VideoSparse(Attention):
         queries, keys = blocks.orders(
             q, k, grid=grid, key_grid=key_grid, key_mask=key_mask, chunk=self.chunk, tiled=True
         )
+        (query_means, _), (key_means, sizes), (value_means, _) = means_and_sizes((q, queries), (k, keys), (v, keys))
         with without_autocast(q):
-            key_means, sizes = means_and_sizes(k, keys)
-            scores = blocks.means(q, queries) * (q.shape[3] ** -0.5 if scale is None else scale) @ key_means.mT
-            logits = scores if key_mask is None else scores.masked_fill(sizes[:, :, None] == 0, EMPTY_SCORE)
-            coarse = logits.softmax(3) @ blocks.means(v, keys)
+            scores = query_means * (q.shape[3] ** -0.5 if scale is None else scale) @ key_means.mT
+            logits = scores if key_mask is None else scores.masked_fill(sizes[:, :1, None] == 0, EMPTY_SCORE)
+            coarse = logits.softmax(3) @ value_means
         # In floats, as FastVideo counts: a sparsity of 0.7 keeps 4 of 10 tiles.
         count = math.ceil((1 - self.sparsity) * keys.video_blocks) if self.sparsity < 1 else 1
         keep = blocks.top_k(scores, queries, keys, count=count)

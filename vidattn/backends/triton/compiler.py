@@ -49,14 +49,14 @@ class Compiler(contextlib.ExitStack):
         self.enter_context(triton.AsyncCompileMode(compilers, ignore_errors=True))
         self.callback(self._wait)
 
-    def launcher(self, compiled: Any, grid: Grid) -> Callable[[], Callable[..., None]]:
-        """Takes the result of a kernel's `warmup`. Returns a function that gives its launcher, once it is loaded."""
+    def loaded(self, compiled: Any, grid: Grid) -> Callable[[], Any]:
+        """Takes the result of a kernel's `warmup`. Returns a function that gives the kernel, once it is loaded."""
         if not isinstance(compiled, triton.FutureKernel):
-            ready = compiled[grid]
-            return lambda: ready
+            compiled[grid]  # This loads it.
+            return lambda: compiled
         if (load := self._loads.get(id(compiled))) is None:
             load = self._loads[id(compiled)] = self._loaders.submit(self._load, compiled, grid)
-        return functools.cache(lambda: load.result()[grid])
+        return functools.cache(load.result)
 
     def _load(self, future: Any, grid: Grid) -> Any:
         """Waits for a kernel and loads it. Triton 3.6 then runs a C compiler too."""

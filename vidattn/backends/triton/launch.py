@@ -1,16 +1,16 @@
 """A kernel launch as a step of a plan. The kernel is compiled while planning, and a run only fills in addresses."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from vidattn.backends.plan import Plan, Reader, reader
+from vidattn.backends.plan import Plan
+from vidattn.backends.readers import Address, Buffers, Reader, reader
+from vidattn.backends.stages import STREAM
 from vidattn.backends.triton.compiler import Compiler
 from vidattn.core.records import leaves, map_leaves
 
@@ -44,13 +44,6 @@ class Descriptor:
     """A TMA descriptor of Triton or of Gluon, whose `base` is a placeholder."""
 
     descriptor: Any
-    shift: int = 0  # bytes, added to the base's address
-
-
-class _Address(int):
-    """Stands in for a descriptor's base, of which a launch reads only the address."""
-
-    data_ptr = int.__int__
 
 
 def launch(plan: Plan, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -61,18 +54,19 @@ def launch(plan: Plan, kernel: Any, programs: int, *arguments: Any, **options: A
     compiled = kernel.warmup(*map_leaves(_for_compiling, arguments), grid=grid, **options)
     arguments = map_leaves(lambda x: int(x) if isinstance(x, Stride) else x, arguments)
     if compiled is None:  # Triton's interpreter takes tensors.
-        launcher: Callable[[], Any] = functools.partial(kernel.__getitem__, grid)
-        read_tensor = plan.tensor_reader
-    else:
-        launcher, read_tensor = compiler.launcher(compiled, grid), plan.address_reader
-        options = {"stream": torch.cuda.current_stream().cuda_stream if plan.target.device.type == "cuda" else None}
-        arguments = _plain(arguments)
+        return plan.call(functools.partial(kernel[grid], **options), *arguments)
 
-    def read_leaf(x: Tensor | Descriptor) -> Reader:
-        return _descriptor_reader(plan, x) if isinstance(x, Descriptor) else read_tensor(x)
+    def read_leaf(x: Tensor | Descriptor) -> Reader | str:
+        return _descriptor_reader(plan, x) if isinstance(x, Descriptor) else plan.address_reader(x)
 
-    read = reader(arguments, read_leaf, (Tensor, Descriptor))
-    plan.add(lambda buffers: launcher()(*read(buffers), **options), uses)
+    loaded, read = compiler.loaded(compiled, grid), reader(_plain(arguments), read_leaf, (Tensor, Descriptor))
+
+    def run(buffers: Buffers) -> None:
+        # As Inductor does, this skips Triton's wrapper. The three that are None are for its launch hooks.
+        own = loaded()
+        own.run(programs, 1, 1, buffers[STREAM], own.function, own.packed_metadata, None, None, None, *read(buffers))
+
+    plan.add(run, uses, is_launch=True)
 
 
 def _for_compiling(x: Any) -> Any:
@@ -92,7 +86,7 @@ def _plain(record: Any) -> Any:
 
 
 def _descriptor_reader(plan: Plan, x: Descriptor) -> Reader:
-    read_base, fields = plan.address_reader(x.descriptor.base), vars(x.descriptor).copy()
+    read_base, fields = reader(x.descriptor.base, plan.address_reader), vars(x.descriptor).copy()
     del fields["base"]
     # A new descriptor would check its fields again.
-    return lambda buffers: SimpleNamespace(base=_Address(read_base(buffers) + x.shift), **fields)
+    return lambda buffers: SimpleNamespace(base=Address(read_base(buffers)), **fields)

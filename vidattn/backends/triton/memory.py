@@ -31,7 +31,7 @@ def broadcast_strides(x: Tensor) -> list[Stride]:
 
 def fits_tma(x: Tensor) -> bool:
     strides = [stride * x.element_size() for stride in x.stride()[:3]]
-    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(0 < n < 2**40 and n % 16 == 0 for n in strides)
+    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(0 < n < 2**34 and n % 16 == 0 for n in strides)
 
 
 def streamed(x: Tensor, rows: int, use_tma: bool) -> Rows | Descriptor:

@@ -65,12 +65,17 @@ def initial_max(zeros: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rectify(powers: tl.tensor, row_max: tl.tensor, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Turns 2^(logit - row_max) into the weights, and the terms of the sum that normalises them."""
+def rectify(
+    powers: tl.tensor, row_max: tl.tensor, cfg: tl.constexpr, clamps: tl.constexpr = True
+) -> tuple[tl.tensor, tl.tensor]:
+    """Turns 2^(logit - row_max) into the weights, and the terms of the sum that normalises them.
+
+    Without `clamps`, it is left to the caller to raise softpick's negative weights to 0.
+    """
     terms = powers
     if cfg.SOFTPICK:
         powers -= tl.exp2(-row_max)[:, None]
-        powers, terms = tl.maximum(powers, 0.0), tl.abs(powers)
+        powers, terms = tl.maximum(powers, 0.0) if clamps else powers, tl.abs(powers)
     return powers, terms
 
 
@@ -120,14 +125,17 @@ def finalize(row_max: tl.tensor, row_sum: tl.tensor, softmax: SoftmaxParams) -> 
 
 @triton.jit
 def recompute_weights(
-    scores: tl.tensor, row_lse: tl.tensor, softmax: SoftmaxParams, cfg: tl.constexpr
+    scores: tl.tensor, row_lse: tl.tensor, softmax: SoftmaxParams, cfg: tl.constexpr, clamps: tl.constexpr = True
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the normalised weights, and the slope of each logit's term in the normalising sum."""
+    """Returns the normalised weights, as `rectify` does, and the slope of each logit's term in the normalising sum."""
     weights = tl.exp2(scores * softmax.scale_log2 - row_lse)
     slopes = weights
     if cfg.SOFTPICK:
-        slopes = tl.where(scores > 0.0, weights, tl.where(scores < 0.0, -weights, 0.0))
-        weights = tl.maximum(weights - tl.exp2(-row_lse), 0.0)
+        signed = weights.to(tl.uint32, bitcast=True) | (scores.to(tl.uint32, bitcast=True) & 0x80000000)
+        slopes = tl.where(tl.abs(scores) > 0.0, signed.to(tl.float32, bitcast=True), 0.0)
+        weights -= tl.exp2(-row_lse)
+        if clamps:
+            weights = tl.maximum(weights, 0.0)
     return weights, slopes
 
 

@@ -65,13 +65,16 @@ def _wgmma(architecture: Architecture) -> bool:
 
 
 _SM90_FORWARD = Feature.DETERMINISTIC | Feature.UNEQUAL_HEADS | Feature.HUGE
-_SM90_EIGHT_BIT = _SM90_FORWARD | Feature.UNALIGNED
+_SM90_ANY_STRIDES = _SM90_FORWARD | Feature.UNALIGNED
 
 # The first row that takes a call runs it. The portable kernels take any call that the others leave.
 FORWARD = (
+    Kernel("per-token", "sm90.tokens", _wgmma, Feature.TOKENS, _SM90_ANY_STRIDES | Feature.WIDE_HEAD),
     Kernel("per-token", "tokens.forward", _anywhere, Feature.TOKENS, ALL),
-    Kernel("hopper-8bit", "sm90.eight_bit_dense", _wgmma, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_EIGHT_BIT),
-    Kernel("hopper-8bit", "sm90.eight_bit", _wgmma, Feature.EIGHT_BIT, _SM90_EIGHT_BIT),
+    Kernel(
+        "hopper-8bit", "sm90.eight_bit_dense", _wgmma, Feature.EIGHT_BIT | Feature.DENSE_EIGHT_BIT, _SM90_ANY_STRIDES
+    ),
+    Kernel("hopper-8bit", "sm90.eight_bit", _wgmma, Feature.EIGHT_BIT, _SM90_ANY_STRIDES),
     Kernel("triton-8bit", "portable.forward", _int8, Feature.EIGHT_BIT, ALL),
     Kernel(
         "hopper",
@@ -93,6 +96,7 @@ def features_of(q: Tensor, v: Tensor, params: AttentionParams, streamed: Sequenc
     """Returns what a call asks for. `streamed` are the tensors that a kernel would read through TMA."""
     layout, widths = params.layout, {padded_head_dim(x.shape[3]) for x in (q, v)}
     keeps_all = isinstance(layout, Blocks) and layout.keeps_all and not layout.fill_group
+    query_block = layout.query_block if isinstance(layout, Blocks) else 64
     present = {
         Feature.TOKENS: isinstance(layout, Tokens),
         Feature.EIGHT_BIT: params.eight_bit is not None,
@@ -101,7 +105,7 @@ def features_of(q: Tensor, v: Tensor, params: AttentionParams, streamed: Sequenc
         Feature.DROPOUT: params.dropout is not None,
         Feature.SOFTCAP: params.softmax.softcap > 0,
         Feature.DETERMINISTIC: params.deterministic,
-        Feature.SMALL_BLOCKS: isinstance(layout, Blocks) and min(layout.query_block, layout.key_block) < 64,
+        Feature.SMALL_BLOCKS: not isinstance(layout, Band) and min(query_block, layout.key_block) < 64,
         Feature.NARROW_HEAD: min(widths) < 64,
         Feature.WIDE_HEAD: max(widths) > 128,
         Feature.UNEQUAL_HEADS: len(widths) > 1,

@@ -27,10 +27,10 @@ _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
 _TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
     "hopper": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
-        "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
-        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2), Tiles(16, 16, 4, 1)],
+        "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2), Tiles(16, 16, 4, 1)],
+        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 64, 8, 2), Tiles(16, 16, 4, 1)],
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3), Tiles(64, 64, 4, 2), Tiles(16, 32, 4, 1)],
-        "token_grads": [Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), *_WIDE],
+        "token_grads": [Tiles(64, 128, 8, 3), Tiles(64, 128, 8, 3), Tiles(64, 64, 8, 2), _WIDE[1]],
     },
     "163KB": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1)],

@@ -19,8 +19,8 @@ from vidattn.variants.cluster.eager_bound import interpolate_counts as interpola
 from vidattn.variants.cluster.eager_bound import make_levels as make_levels
 from vidattn.variants.cluster.eager_bound import measure_errors as measure_errors
 from vidattn.variants.cluster.eager_order import directions as directions
+from vidattn.variants.cluster.eager_order import find_local_heads as find_local_heads
 from vidattn.variants.cluster.eager_order import moments as moments
-from vidattn.variants.cluster.eager_order import order_local_heads as order_local_heads
 from vidattn.variants.cluster.eager_order import project as project
 from vidattn.variants.cluster.eager_order import split as split
 from vidattn.variants.cluster.tree import LEAF, Leaves

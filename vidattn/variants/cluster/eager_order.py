@@ -28,17 +28,17 @@ def project(plan: Plan, sides: tuple[Side, Side], maps: Tensor, trees: tuple[Tre
 
 def split(plan: Plan, queries: Trees, keys: Trees) -> None:
     ages = tree.ages_by_level(max(queries.features.shape[1], keys.features.shape[1]))
-    plan.call(_split, queries, ages)
-    plan.call(_split, keys, ages)
+    for own in (queries, keys):
+        plan.call(_split, own, ages)
+        if own.is_local is not None and own.path is not None:
+            order, grid = own.order.unflatten(0, (len(own.is_local), -1)), own.runs.grid
+            plan.call(_replace_order, order[..., : grid.tokens], own.is_local, own.path[: grid.tokens], grid.start)
 
 
-def order_local_heads(
-    plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, trees: tuple[Trees, Trees]
+def find_local_heads(
+    plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, into: Tensor
 ) -> None:
-    passed = plan.compute((maps.shape[1],), torch.bool, _is_local, *sides, maps, tables, scale)
-    for own, path in zip(trees, tables[:2], strict=True):
-        order, grid = own.order.unflatten(0, (len(passed), -1)), own.runs.grid
-        plan.call(_replace_order, order[..., : grid.tokens], passed, path[: grid.tokens], grid.start)
+    plan.call(Tensor.copy_, into, plan.compute(into.shape, torch.bool, _is_local, *sides, maps, tables, scale))
 
 
 def _replace_order(order: Tensor, passed: Tensor, path: Tensor, start: int) -> None:
@@ -201,7 +201,7 @@ def _split_nodes(features: Tensor, order: Tensor, ages: list[int]) -> None:
 
 
 def _split(trees: Trees, ages: list[int]) -> None:
-    features, members, order, runs = trees
+    features, members, order, runs = trees[:4]
     rows = len(features)
     _split_nodes(features, members, ages)
     members, centroids = _fit(features, members.view(rows, -1, tree.SUBTREE))

@@ -8,6 +8,7 @@ from torch import Tensor
 from vidattn.backends.plan import Plan
 from vidattn.core.layouts import Blocks
 from vidattn.core.params import InputGrads, Output, OutputGrads
+from vidattn.core.precision import EightBit
 from vidattn.core.selection import Selection
 from vidattn.ops import band, blocks
 from vidattn.ops.attention import Inputs, empty_output, side_pass
@@ -75,41 +76,55 @@ def _layout(call: ClusterCall, orders: Orders, result: _Attended) -> Blocks:
     return layout._replace(centroid_bias=result.weighting.bias) if call.blocking.fill else layout
 
 
+def _exact_rows(plan: Plan, call: ClusterCall) -> Tensor:
+    return sample(plan, call.exact_rows, call.blocking.queries.grid.tokens, call.blocking.queries.grid.start)
+
+
 def _exact_call(plan: Plan, call: ClusterCall, rows: Tensor) -> band.BandCall:
     q = call.inputs.q
     queries = plan.compute((q.shape[0], len(rows), *q.shape[2:]), q.dtype, Tensor.index_select, q, 1, rows)
     return band.BandCall(call.inputs._replace(q=queries), call.blocking.softmax)
 
 
-def attend(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended, lead: Lead = ALONE) -> None:
-    """Adds the steps that follow the ordering."""
+def prepare(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended) -> EightBit | None:
+    """Adds the steps that run beside the ordering, which leaves most of the GPU idle."""
+    moments = pooling.sample_moments(
+        plan, call.inputs, call.query_mask, call.blocking, orders.keys, into.weighting.query
+    )
+    if call.exact_rows:
+        exact = _exact_call(plan, call, _exact_rows(plan, call))
+        with side_pass("exact rows"), plan.aside(*into.exact):
+            band.forward(plan, exact, into.exact)
+    return moments
+
+
+def attend(
+    plan: Plan, call: ClusterCall, orders: Orders, eight_bit: EightBit | None, into: _Attended, lead: Lead = ALONE
+) -> None:
+    """Adds the steps that follow `prepare` and the ordering."""
     q, blocking, layout = call.inputs.q, call.blocking, _layout(call, orders, into)
-    probed = call.max_error is not None
-    results = into.blocks, into.weighting
-    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, *results, probed, lead)
+    probed, results = call.max_error is not None, (into.blocks, into.weighting)
+    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, *results, eight_bit, probed, lead)
     select(plan, call.budget, q, call.query_mask, pooled, layout, lead)
     blocks.forward(plan, q, pooled.permuted, blocking, layout, into.blocks)
-    if call.exact_rows:
-        rows = sample(plan, call.exact_rows, blocking.queries.grid.tokens, blocking.queries.grid.start)
-        with side_pass("exact rows"):
-            band.forward(plan, _exact_call(plan, call, rows), into.exact)
-        if call.corrects:
-            out, grid = into.blocks.output.out, blocking.queries.grid
-            passes: ClusterPasses = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager
-            passes.correct(plan, out, into.exact.out, rows, grid, call.query_mask)
-        else:
-            plan.call(Tensor.copy_, into.rows, rows)
+    if call.corrects:
+        out, grid = into.blocks.output.out, blocking.queries.grid
+        passes: ClusterPasses = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager
+        passes.correct(plan, out, into.exact.out, _exact_rows(plan, call), grid, call.query_mask)
+    elif call.exact_rows:
+        plan.call(Tensor.copy_, into.rows, _exact_rows(plan, call))
 
 
-def plan_orders(plan: Plan, call: ClusterCall, into: Tensor | None = None) -> Tensor:
-    """Adds the ordering, and returns the flat orders."""
-    flat, blocking = plan.empty_like(empty_call_orders(call)) if into is None else into, call.blocking
-    content_orders(plan, call.inputs, blocking.queries, blocking.keys, flat, blocking.softmax.scale)
-    return flat
+def plan_orders(plan: Plan, call: ClusterCall, into: Tensor) -> None:
+    """Fills the flat orders."""
+    content_orders(plan, call.inputs, call.blocking.queries, call.blocking.keys, into, call.blocking.softmax.scale)
 
 
 def _forward(plan: Plan, call: ClusterCall, into: _ClusterResult) -> None:
-    attend(plan, call, orders_of(call, plan_orders(plan, call, into.orders)), into.attended)
+    orders = orders_of(call, into.orders)
+    eight_bit = prepare(plan, call, orders, into.attended)
+    plan_orders(plan, call, into.orders)
+    attend(plan, call, orders, eight_bit, into.attended)
 
 
 def _backward(

@@ -77,10 +77,16 @@ def content_orders(
     passes.directions(plan, covariances, first, maps)
 
     orders = split_orders(into, q, queries, keys)
-    both_trees = trees(orders.queries, queries), trees(orders.keys, keys)
-    passes.project(plan, sides, maps, both_trees)
-    passes.split(plan, *both_trees)
+    query_trees, key_trees = trees(orders.queries, queries), trees(orders.keys, keys)
     if scale is not None and locality.can_test(queries.grid, keys.grid):
         far = sample(plan, locality.BOXES * locality.FAR_TILES * locality.BOX, keys.grid.tokens)
-        tables = locality.locality_of(plan, queries.grid, keys.grid, far)
-        passes.order_local_heads(plan, sides, maps, tables, scale, both_trees)
+        tables, is_local = (
+            locality.locality_of(plan, queries.grid, keys.grid, far),
+            plan.empty(maps.shape[1:2], torch.bool),
+        )
+        with plan.aside(is_local):
+            passes.find_local_heads(plan, sides, maps, tables, scale, is_local)
+        query_trees = query_trees._replace(is_local=is_local, path=tables.query_path)
+        key_trees = key_trees._replace(is_local=is_local, path=tables.key_path)
+    passes.project(plan, sides, maps, (query_trees, key_trees))
+    passes.split(plan, query_trees, key_trees)

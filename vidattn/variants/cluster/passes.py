@@ -42,16 +42,10 @@ class ClusterPasses(Protocol):
         sample. The members are overwritten.
         """
 
-    def order_local_heads(
-        self,
-        plan: Plan,
-        sides: tuple[Side, Side],
-        maps: Tensor,
-        tables: Locality,
-        scale: float,
-        trees: tuple[Trees, Trees],
+    def find_local_heads(
+        self, plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, into: Tensor
     ) -> None:
-        """Puts the order by position in place of that by content, for the key heads that pass `locality`'s test."""
+        """Marks the key heads that pass `locality`'s test, in bool [B * Hk]."""
 
     def average_queries(self, plan: Plan, q: Tensor, mask: Tensor | None, drawn: Tensor, into: MeanQuery) -> None:
         """Averages the `drawn` queries, except those that are masked, not finite or far larger than the rest."""

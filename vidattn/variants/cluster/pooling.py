@@ -10,6 +10,7 @@ from vidattn.backends.plan import Plan
 from vidattn.core.layouts import Blocks
 from vidattn.core.params import InputGrads, OutputGrads
 from vidattn.core.permutation import Occupancy, Permutation
+from vidattn.core.precision import EightBit
 from vidattn.core.records import map_leaves
 from vidattn.ops import blocks
 from vidattn.ops.attention import Inputs
@@ -47,6 +48,32 @@ def _drawn(plan: Plan, blocking: Blocking) -> Tensor:
     return sample(plan, QUERY_SAMPLE, blocking.queries.grid.tokens, blocking.queries.grid.start)
 
 
+def sample_moments(
+    plan: Plan, inputs: Inputs, query_mask: Tensor | None, blocking: Blocking, key_order: Tensor, into: MeanQuery
+) -> EightBit | None:
+    """Adds the steps that need only a sample of the tokens, and so need not wait for `key_order` to be filled."""
+    jobs: list[Permutation] = []
+    eight_bit = None
+    if blocking.eight_bit:
+        *jobs, eight_bit = blocks.eight_bit_statistics(plan, inputs, blocking, key_order)
+    with plan.aside(*into, *(eight_bit.moments if eight_bit else ())):
+        passes_of(plan).average_queries(plan, inputs.q, query_mask, _drawn(plan, blocking), into)
+        if jobs:
+            backend_of(plan).permute_and_pool(plan, *jobs)
+    return eight_bit
+
+
+def _leaves(plan: Plan, q: Tensor, mask: Tensor | None, order: Tensor, blocking: Blocking, parts: int) -> Leaves:
+    """Pools the queries of the batch's first part."""
+    q, order, sizes = first_part(q, parts), first_part(order, parts), (blocking.queries.block, LEAF)
+    mask = None if mask is None else first_part(mask, parts)
+    occupancy = map_leaves(plan.empty_like, Occupancy.empty(q, blocking.queries.slots, *sizes))
+    means = blocks.empty_means(plan, q, occupancy.sizes.shape[2], q.dtype)
+    with plan.aside(means, occupancy.sizes):
+        backend_of(plan).permute_and_pool(plan, Permutation(q, order, mask, *sizes, means=means, occupancy=occupancy))
+    return Leaves(means, occupancy.sizes)
+
+
 def pool(
     plan: Plan,
     inputs: Inputs,
@@ -55,12 +82,14 @@ def pool(
     orders: Orders,
     into: BlockResult,
     weighting: Weighting,
+    eight_bit: EightBit | None,
     probed: bool,
     lead: Lead,
 ) -> Pooled:
-    """Fills `weighting`, and all of `into` but its output. A `probed` call permutes k and v even in 8 bits."""
-    (q, k, v, key_mask), passes, slots = inputs, passes_of(plan), blocking.keys.slots
-    passes.average_queries(plan, q, query_mask, _drawn(plan, blocking), weighting.query)
+    """Fills the bias, and all of `into` but its output. A `probed` call permutes k and v even in 8 bits."""
+    (q, k, v, key_mask), passes, slots, leaves = inputs, passes_of(plan), blocking.keys.slots, None
+    if lead.given.keep is None:
+        leaves = _leaves(plan, q, query_mask, orders.queries, blocking, lead.parts)
     if lead.given.mean_query is not None:
         plan.call(Tensor.copy_, by_part(weighting.query.mean, lead.parts), lead.given.mean_query)
     else:
@@ -75,26 +104,10 @@ def pool(
         k_rows, v_rows = (blocks.empty_means(plan, x, slots, x.dtype) if probed else None for x in (k, v))
         keys = keys._replace(k_rows=k_rows, v_rows=v_rows)
     passes.make_centroids(plan, keys, key_mask, weighting.query, blocking.softmax.scale, centroids)
-
-    leaves, jobs = None, []
-    if lead.given.keep is None:
-        q, order, sizes = (
-            first_part(q, lead.parts),
-            first_part(orders.queries, lead.parts),
-            (blocking.queries.block, LEAF),
-        )
-        mask = None if query_mask is None else first_part(query_mask, lead.parts)
-        occupancy = map_leaves(plan.empty_like, Occupancy.empty(q, blocking.queries.slots, *sizes))
-        leaves = Leaves(blocks.empty_means(plan, q, occupancy.sizes.shape[2], q.dtype), occupancy.sizes)
-        jobs = [Permutation(q, order, mask, *sizes, means=leaves.means, occupancy=occupancy)]
-    permuted = Permuted(into.k.transpose(1, 2), into.v.transpose(1, 2), None, None)
-    if blocking.eight_bit:
-        key_job, value_job, eight_bit = blocks.eight_bit_statistics(plan, inputs, blocking, orders.keys)
-        if blocking.fill:
-            eight_bit = eight_bit._replace(key_centroids=centroids.k, value_centroids=centroids.v)
-        jobs, permuted = [key_job, value_job, *jobs], Permuted(k, v, eight_bit, None)
-    if jobs:
-        backend_of(plan).permute_and_pool(plan, *jobs)
+    if eight_bit is not None and blocking.fill:
+        eight_bit = eight_bit._replace(key_centroids=centroids.k, value_centroids=centroids.v)
+    sources = (k, v) if eight_bit else (into.k.transpose(1, 2), into.v.transpose(1, 2))
+    permuted = Permuted(sources[0], sources[1], eight_bit, None)
     return Pooled(leaves, keys, centroids, permuted)
 
 

@@ -70,14 +70,16 @@ def select(
 ) -> None:
     """Fills `layout.keep`, with the mask that is given or else with that of the batch's first part."""
     if lead.given.keep is not None:
-        passes_of(plan).unpack_mask(plan, layout.keep, budget.video[1], lead.given.keep)
+        with plan.aside(layout.keep):
+            passes_of(plan).unpack_mask(plan, layout.keep, budget.video[1], lead.given.keep)
         return
 
     def leading(record: Any) -> Any:
         return map_leaves(lambda x: first_part(x, lead.parts), record)
 
     own = layout._replace(keep=leading(layout.keep), occupancy=leading(layout.occupancy))
-    _choose(plan, budget, q, query_mask, pooled._replace(centroids=leading(pooled.centroids)), own)
+    with plan.aside(layout.keep):  # In 8 bits, k and v are rounded meanwhile.
+        _choose(plan, budget, q, query_mask, pooled._replace(centroids=leading(pooled.centroids)), own)
     repeat_first_part(plan, layout.keep, lead.parts)
 
 

@@ -54,29 +54,31 @@ def _video_orders(call: ClusterCall, flat: Tensor) -> Choices:
     return Choices(queries[..., : grids[0].tokens], keys[..., : grids[1].tokens], grids[0].start, grids[1].start)
 
 
-def _spread_orders(plan: Plan, call: ClusterCall, given: Choices) -> Tensor:
-    """Returns flat orders with the given video's in each part of the batch, and this call's own context."""
-    flat = plan.empty_like(op.empty_call_orders(call))
+def _spread_orders(plan: Plan, call: ClusterCall, given: Choices, flat: Tensor) -> None:
+    """Fills the flat orders with the given video's in each part of the batch, and this call's own context."""
     sides = zip(op.orders_of(call, flat)[:2], call.blocking[:2], given[:2], given[2:4], strict=True)
     for order, runs, video, start in sides:
         in_place = SerpentineOrder(runs.grid._replace(frames=1, height=1, width=runs.grid.tokens), *runs[1:])
         with plan.once():
             slots = backend_of(plan).serpentine_order(plan, in_place)
         plan.call(fill_order, order, video, runs.grid.start - start, slots[..., runs.grid.tokens :])
-    return flat
 
 
 def _plan(plan: Plan, call: ClusterCall, lead: Lead, is_shared: bool, keeps_mask: bool) -> list[Tensor]:
     """Returns the output and its LSE, the flat orders if none were given, and the mean query and the mask if asked."""
-    made, orders = [], lead.given
-    if orders.query_order is None:
-        leading = _leading_call(call, lead.parts)
-        made.append(op.plan_orders(plan, leading))
-        orders = _video_orders(leading, made[0])
-    flat = made[0] if made and lead.parts == 1 else _spread_orders(plan, call, orders)
-    result = map_leaves(plan.empty_like, op.empty_attended(call))
+    made, given = [], lead.given
+    flat, result = plan.empty_like(op.empty_call_orders(call)), map_leaves(plan.empty_like, op.empty_attended(call))
+    orders = op.orders_of(call, flat)
     with sharing_pass(is_shared):
-        op.attend(plan, call, op.orders_of(call, flat), result, lead if call.max_error is None else Lead())
+        eight_bit = op.prepare(plan, call, orders, result)
+        if given.query_order is None:
+            leading = _leading_call(call, lead.parts)
+            made.append(flat if lead.parts == 1 else plan.empty_like(op.empty_call_orders(leading)))
+            op.plan_orders(plan, leading, made[0])
+            given = _video_orders(leading, made[0])
+        if not made or lead.parts > 1:
+            _spread_orders(plan, call, given, flat)
+        op.attend(plan, call, orders, eight_bit, result, lead if call.max_error is None else Lead())
     if keeps_mask:
         (rows, columns), keep = call.budget.video, first_part(result.keep, lead.parts)
         bits = plan.empty((*keep.shape[:2], rows, cdiv(columns, 8)), torch.uint8)
@@ -105,7 +107,7 @@ def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[BranchP
 def _run(sharing: SharingCall) -> Output:
     call, variant, (q, k, _, _) = sharing.call, handles.find(sharing.variant), sharing.call.inputs
     place, number = _place(sharing.numbers.context() or CURRENT.context, variant, q)
-    stream = torch.cuda.current_stream(q.device).stream_id if q.is_cuda else 0
+    stream = torch.accelerator.current_stream(q.device.index).stream_id if q.is_cuda else 0
     videos = (runs.grid[:3] for runs in call.blocking[:2])
     key = len(q) // place.parts, q.shape[2:], k.shape[2:], *videos, q.device, stream
 
@@ -120,7 +122,7 @@ def _run(sharing: SharingCall) -> Output:
     keeps_mask = place.is_followed and shared is None and call.max_error is None
     is_shared = shared is not None or place.parts > 1
     out, lse, *made = run_planned(_plan, call, Lead(choices, place.parts), is_shared, keeps_mask)
-    if choices.query_order is None:
+    if choices.query_order is None and (place.is_followed or sharing.reuse > 1):
         choices = _video_orders(_leading_call(call, place.parts), made[0])
         reused = _Reused(key, choices, sharing.reuse)
     if keeps_mask:

@@ -53,6 +53,8 @@ class Trees(NamedTuple):
     members: Tensor  # int32 [B * H, padded tokens]: each token's number n, or ~n if it is invalid
     order: Tensor  # int32 [B * H, slots]
     runs: SerpentineOrder
+    is_local: Tensor | None = None  # bool [B * Hk]: the key heads whose trees are passed over for
+    path: Tensor | None = None  # this order, int32 [video tokens or more], which counts from the video's start
 
 
 def ages_by_level(tokens: int) -> list[int]:

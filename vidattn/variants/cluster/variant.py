@@ -97,7 +97,11 @@ class Cluster(Attention):
         exact_rows, fused = EXACT_ROWS if self.correction else 0, self.correction and is_inference
         options = self.selection, exact_rows, bool(fused), padded, self.max_error, self.budget == "call"
         call = ClusterCall(Inputs(q, k, v, key_mask), blocking, *options)
-        if self.reuse > 1 or (is_inference and (CURRENT.has_branches or CURRENT.numbers) and not in_transform()):
+        # This op also returns less, and so allocates less, but torch.compile's CUDA graphs cannot hold it.
+        is_lean = (fused or blocking.eight_bit) and not torch.compiler.is_compiling()
+        if self.reuse > 1 or (
+            is_inference and (is_lean or CURRENT.has_branches or CURRENT.numbers) and not in_transform()
+        ):
             return sharing_op(SharingCall(call, self.handle.tensor, self.reuse, CURRENT.numbers or Numbers()))[0]
         exact, _, rows, out = cluster_op(call)[:4]
         return out if fused or not self.correction else corrected(out, exact, rows, grid, key_mask if padded else None)

@@ -65,7 +65,7 @@ def _without_masked(order: Tensor, key_mask: Tensor) -> Tensor:
 
 
 def _params(call: TopKCall, chosen: Tensor, key_order: Tensor) -> AttentionParams:
-    return AttentionParams(Tokens(chosen, key_order, call.keys.block, call.causal), call.softmax)
+    return AttentionParams(Tokens(chosen, key_order, call.keys.block, call.causal, distinct=True), call.softmax)
 
 
 def _context(call: TopKCall, result: _TopKResult) -> Iterator[tuple[slice, band.BandCall, Output]]:

@@ -38,6 +38,7 @@ from vidattn.backends.triton.sm90.pipeline import (
     barrier,
     consumer_release,
     consumer_wait,
+    copy_tile,
     descriptor,
     fetch_tile,
     make_barriers,
@@ -48,7 +49,6 @@ from vidattn.backends.triton.sm90.pipeline import (
     producer_acquire,
     receive_tile,
     tile_at,
-    tile_origin,
 )
 from vidattn.backends.triton.sm90.segments import query_segments, segment_count
 from vidattn.backends.triton.sm90.warpgroup import memory_layout, mma_layout, operand_layout
@@ -100,20 +100,18 @@ def _producer(
     tile_id, turn, done = gl.program_id(0), 0, 0
     while tile_id < num_tiles:
         work = _key_tile(tile_id, num_tiles, sizes, tables, cfg)
-        batch, start = tile_origin(work, sizes, True, cfg)
+        keys, queries = (work.batch, work.key_start, work.keys), (work.batch, work.query_start, work.queries)
         full = producer_acquire(buffers.keys, turn, 2 * sources.keys.block_type.nbytes)
-        place = [batch, work.head, start + work.first, 0]
-        tma.async_copy_global_to_shared(sources.keys, place, full, buffers.keys.tiles.index(0))
-        tma.async_copy_global_to_shared(sources.value_tiles, place, full, buffers.value_tiles.index(0))
-        batch, start = tile_origin(work, sizes, False, cfg)
+        copy_tile(sources.keys, keys, work.head, work.first, full, buffers.keys.tiles.index(0))
+        copy_tile(sources.value_tiles, keys, work.head, work.first, full, buffers.value_tiles.index(0))
         for member in range(sizes.group if cfg.GQA else 1):
             head = work.head * sizes.group + member
             loop, stats = inner_loop(work, head, sizes, tables, cfg), first_slot(work, head, sizes).to(gl.int32)
             for step in range(loop.steps):
                 first, slot = step_start(loop, step, cfg), (done + step) % cfg.NUM_STAGES
-                ready, origin = producer_acquire(buffers.queries, done + step, size), [batch, head, start + first, 0]
-                tma.async_copy_global_to_shared(sources.queries, origin, ready, buffers.queries.tiles.index(slot))
-                tma.async_copy_global_to_shared(sources.grads, origin, ready, buffers.grads.index(slot))
+                ready = producer_acquire(buffers.queries, done + step, size)
+                copy_tile(sources.queries, queries, head, first, ready, buffers.queries.tiles.index(slot))
+                copy_tile(sources.grads, queries, head, first, ready, buffers.grads.index(slot))
                 tma.async_copy_global_to_shared(sources.lse_rows, [stats + first], ready, buffers.lse_rows.index(slot))
                 tma.async_copy_global_to_shared(sources.deltas, [stats + first], ready, buffers.deltas.index(slot))
             done += loop.steps

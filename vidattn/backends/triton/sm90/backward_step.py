@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from vidattn.backends.triton.sm90.dq_accum import add_piece
 from vidattn.backends.triton.sm90.pipeline import barrier, consumer_release, consumer_wait, tile_at
+from vidattn.backends.triton.sm90.softmax import round_weights
 from vidattn.backends.triton.sm90.warpgroup import mma_layout, operand_layout
 from vidattn.backends.triton.softmax import SoftmaxParams, logit_grads, mask_scores, recompute_weights
 from vidattn.backends.triton.traversal import Sizes, WorkTile, in_window
@@ -199,7 +200,6 @@ def backward_step(
     in_registers: gl.constexpr = own.key is not None  # which also leaves registers for starting dv early
     row: gl.constexpr = first_key(group, cfg.BLOCK_N)
     first_piece: gl.constexpr = first_column(group, cfg.BLOCK_D) // 64
-    operand: gl.constexpr = operand_layout(own_width(cfg.BLOCK_D))
 
     now = step.count
     # `now >> 31` is 0. Were that known, 24 tile addresses would move out of the loop and into registers.
@@ -226,8 +226,8 @@ def backward_step(
             scores += step.bias[:, None]
         elif masked:
             scores = _mask_unseen(scores, step.first + 64 * part, own, sizes, cfg)
-        weights_f32, slopes = recompute_weights(scores, row_lse[None, :], softmax, cfg)
-        weights = gl.convert_layout(weights_f32.to(dtype), operand)
+        weights_f32, slopes = recompute_weights(scores, row_lse[None, :], softmax, cfg, False)
+        weights = round_weights(weights_f32, dtype, own_width(cfg.BLOCK_D), cfg)
         if in_registers:
             dv = warpgroup_mma(weights, grad, dv, is_async=True)
         delta = buffers.deltas.index(slot).slice(64 * part, 64).load(by_query)
@@ -235,7 +235,7 @@ def backward_step(
         grads_f32 = logit_grads(slopes, weight_grads, delta[None, :], cfg)
         bias_grad = gl.sum(grads_f32, 1) if part == 0 else bias_grad + gl.sum(grads_f32, 1)
         rounded = grads_f32.to(dtype)
-        score_grads = gl.convert_layout(rounded, operand)
+        score_grads = gl.convert_layout(rounded, operand_layout(own_width(cfg.BLOCK_D)))
         if paired and part == parts - 1:
             if parts == 1:
                 _await_scores(exchange, now - 1)

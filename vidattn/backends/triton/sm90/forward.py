@@ -30,7 +30,6 @@ from vidattn.backends.triton.sm90.pipeline import (
     make_tile_counter,
     persistent_programs,
     receive_tile,
-    tile_origin,
     tma_gather,
     tma_load,
 )
@@ -38,6 +37,7 @@ from vidattn.backends.triton.sm90.softmax import (
     choose_rescale_threshold,
     exponentiate,
     raised_max,
+    round_weights,
     scale_rows,
     thread_sums,
     update_max,
@@ -47,7 +47,6 @@ from vidattn.backends.triton.sm90.warpgroup import (
     await_turn,
     memory_layout,
     mma_layout,
-    operand_layout,
     pass_turn,
 )
 from vidattn.backends.triton.softmax import SoftmaxParams, finalize, initial_max, soft_cap
@@ -98,15 +97,15 @@ def _producer(
         work = work_tile(tile_id, sizes, tables, cfg)
         loop = inner_loop(work, work.head, sizes, tables, cfg)
         tile_id = fetch_tile(pipelines.scheduler, turn, tile_counter, num_tiles)
-        batch, start = tile_origin(work, sizes, True, cfg)
+        sequence = work.batch, work.key_start, work.keys
         for step in range(loop.steps):
             starts = half_starts(loop, step, cfg)
             if cfg.GATHER:
                 tma_gather(pipelines.keys, done + step, k, work.batch, work.key_head, starts)
                 tma_gather(pipelines.value_tiles, done + step, v, work.batch, work.key_head, starts)
             else:
-                tma_load(pipelines.keys, done + step, k, batch, work.key_head, start + starts[0])
-                tma_load(pipelines.value_tiles, done + step, v, batch, work.key_head, start + starts[0])
+                tma_load(pipelines.keys, done + step, k, sequence, work.key_head, starts[0])
+                tma_load(pipelines.value_tiles, done + step, v, sequence, work.key_head, starts[0])
         turn, done = turn + 1, done + loop.steps
 
 
@@ -153,7 +152,7 @@ def _mainloop(
             end = loop.masked_steps if masked else loop.steps
             for step in range(1 if masked else gl.maximum(loop.masked_steps, 1), end):
                 # Rounding here, not at the step's end: 16-bit values carried round a loop get unpacked and repacked.
-                weights = gl.convert_layout(weights_f32.to(query.dtype), operand_layout(cfg.BLOCK_DV))
+                weights = round_weights(weights_f32, query.dtype, cfg.BLOCK_DV, cfg)
                 key, value = consumer_wait(keys, done + step).permute((1, 0)), consumer_wait(values, done + step - 1)
                 await_turn(group, cfg)
                 product = warpgroup_mma(query, key, unused, use_acc=False, is_async=True)
@@ -223,7 +222,7 @@ def _consumer(
         # The next queries are on their way while the last product runs.
         following = load_rows(q, upcoming.batch, upcoming.head, next_tokens, next_live, dims, cfg.HEAD_DIM)
         if loop.steps > 0:
-            weights = gl.convert_layout(weights_f32.to(query.dtype), operand_layout(cfg.BLOCK_DV))
+            weights = round_weights(weights_f32, query.dtype, cfg.BLOCK_DV, cfg)
             value = consumer_wait(pipelines.value_tiles, done - 1)
             await_turn(group, cfg)
             summing = warpgroup_mma(weights, value, acc, is_async=True)

@@ -15,9 +15,9 @@ from vidattn.backends.plan import Plan
 from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import Descriptor
 from vidattn.backends.triton.tiles import Tiles, padded_head_dim
-from vidattn.backends.triton.traversal import Sizes, WorkTile
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # The second is its name in Triton 3.6.
+_WINDOW = gl.constexpr(2**30)
 
 
 class Pipeline(NamedTuple):
@@ -29,26 +29,31 @@ class Pipeline(NamedTuple):
 def descriptor(x: Tensor, rows: int, packed: bool = False) -> Descriptor:
     """Describes tiles of one head of x, [B, S, H, D]. What lies past its tokens or its head size reads as zero.
 
-    So does what lies past a `packed` sequence, though TMA knows only one length. In place of the batch, the first
-    coordinate then moves a window of S rows, so that it ends where the sequence does. `tile_origin` addresses that.
+    So does what lies past a `packed` sequence, though TMA knows only one length. As in Triton's ragged descriptors, two
+    more coordinates take the batch's place, and move a window of `_WINDOW` rows so that it ends where the sequence
+    does. One moves it on by that end, and the other back by its own length, as the address wraps round at 2^64.
+    Moving the base back instead would fault, as TMA may touch the base for the rows that read as zero.
     """
-    (batch, length, heads, size), (batch_stride, token_stride, head_stride, _) = x.shape, x.stride()
-    block = [1, 1, rows, padded_head_dim(size)]
-    shape = [length + 1 if packed else batch, heads, length, size]
-    strides = [token_stride if packed else batch_stride, head_stride, token_stride, 1]
-    shift = -length * token_stride * x.element_size() if packed else 0
-    return Descriptor(TensorDescriptor(x, shape, strides, block, _layout(block[3], x.element_size())), shift)
+    shape, strides = list(x.transpose(1, 2).shape), list(x.transpose(1, 2).stride())
+    if packed:
+        shape = [_WINDOW.value + 1, x.shape[1] + 1, x.shape[2], _WINDOW.value, x.shape[3]]
+        strides = [2**64 // _WINDOW.value - x.stride(1), x.stride(1), *strides[1:]]
+    block = [*[1] * (len(shape) - 2), rows, padded_head_dim(x.shape[3])]
+    return Descriptor(TensorDescriptor(x, shape, strides, block, _layout(block[-1], x.element_size(), len(block))))
 
 
 @gluon.jit
-def tile_origin(work: WorkTile, sizes: Sizes, of_keys: gl.constexpr, cfg: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Returns a `descriptor`'s first coordinate for the tile's sequence, and the row at which that starts."""
-    batch, start = work.batch, work.batch * 0
-    if cfg.VARLEN and of_keys:
-        batch, start = work.key_start + work.keys, sizes.keys - work.keys
-    elif cfg.VARLEN:
-        batch, start = work.query_start + work.queries, sizes.queries - work.queries
-    return batch, start
+def copy_tile(
+    source: gl.tensor, sequence: gl.tuple, head: gl.tensor, first: gl.tensor, full: gl.tensor, into: gl.tensor
+) -> None:
+    """Starts to load a tile of a `descriptor`. `sequence` is its sample, and if it is packed its start and length."""
+    batch, start, length = sequence
+    if len(source.block_shape) == 5:
+        tma.async_copy_global_to_shared(
+            source, [_WINDOW, start + length, head, _WINDOW - length + first, 0], full, into
+        )
+    else:
+        tma.async_copy_global_to_shared(source, [batch, head, first, 0], full, into)
 
 
 def box_descriptor(x: Tensor, rows: int) -> Descriptor:
@@ -58,13 +63,18 @@ def box_descriptor(x: Tensor, rows: int) -> Descriptor:
 
 
 @functools.cache
-def _layout(width: int, item_size: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, width * item_size), 8 * item_size, rank=4)
+def _layout(width: int, item_size: int, rank: int = 4) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, width * item_size), 8 * item_size, rank=rank)
 
 
 @gluon.constexpr_function
 def _stacked(stages: int, shape: list[int]) -> list[int]:
     return [stages, *shape]
+
+
+@gluon.constexpr_function
+def _stacked_tiles(stages: int, box: list[int], rows: int, columns: int) -> list[int]:
+    return [stages, *[1] * (len(box) - 2), rows, columns]
 
 
 @gluon.jit
@@ -77,7 +87,9 @@ def allocate_tiles(
     source: gl.tensor, stages: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """Allocates tiles that may each hold several of the source's boxes."""
-    return gl.allocate_shared_memory(source.dtype, [stages, 1, 1, rows, columns], source.layout)
+    return gl.allocate_shared_memory(
+        source.dtype, _stacked_tiles(stages, source.block_shape, rows, columns), source.layout
+    )
 
 
 @gluon.constexpr_function
@@ -115,12 +127,10 @@ def producer_acquire(pipeline: Pipeline, step: gl.tensor, size: gl.constexpr) ->
 
 @gluon.jit
 def tma_load(
-    pipeline: Pipeline, step: gl.tensor, source: gl.tensor, batch: gl.tensor, head: gl.tensor, first: gl.tensor
+    pipeline: Pipeline, step: gl.tensor, source: gl.tensor, sequence: gl.tuple, head: gl.tensor, first: gl.tensor
 ) -> None:
     full = producer_acquire(pipeline, step, source.block_type.nbytes)
-    tma.async_copy_global_to_shared(
-        source, [batch, head, first, 0], full, pipeline.tiles.index(step % pipeline.tiles.shape[0])
-    )
+    copy_tile(source, sequence, head, first, full, pipeline.tiles.index(step % pipeline.tiles.shape[0]))
 
 
 @gluon.jit
@@ -140,7 +150,7 @@ def tma_gather(
 
 @gluon.jit
 def tile_at(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
-    return tiles.index(slot).reshape([tiles.shape[3], tiles.shape[4]])
+    return tiles.index(slot).reshape([tiles.shape[-2], tiles.shape[-1]])
 
 
 @gluon.jit

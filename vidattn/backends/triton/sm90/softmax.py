@@ -9,6 +9,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from vidattn.backends.triton.sm90.warpgroup import operand_layout
 from vidattn.backends.triton.softmax import SoftmaxParams, rectify
 from vidattn.core.softmax import Softmax
 
@@ -43,9 +44,25 @@ def raised_max(row_max: gl.tensor, scores: gl.tensor, softmax: SoftmaxParams) ->
 def exponentiate(
     scores: gl.tensor, row_max: gl.tensor, softmax: SoftmaxParams, cfg: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Returns the weights, and the `thread_sums` of their terms."""
-    weights, terms = rectify(gl.exp2(scores * softmax.scale_log2 - row_max[:, None]), row_max, cfg)
+    """Returns the weights for `round_weights`, and the `thread_sums` of their terms."""
+    weights, terms = rectify(gl.exp2(scores * softmax.scale_log2 - row_max[:, None]), row_max, cfg, False)
     return weights, thread_sums(terms)
+
+
+@gluon.jit
+def round_weights(weights: gl.tensor, dtype: gl.constexpr, width: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
+    """Returns weights as the operand of a product with so many columns. Rounding clamps softpick's at no cost."""
+    if cfg.SOFTPICK and dtype == gl.float16:
+        rounded = gl.inline_asm_elementwise(
+            "cvt.rn.relu.f16x2.f32 $0, $2, $1;", "=r,f,f", [weights], gl.float16, True, 2
+        )
+    elif cfg.SOFTPICK:
+        rounded = gl.inline_asm_elementwise(
+            "cvt.rn.relu.bf16x2.f32 $0, $2, $1;", "=r,f,f", [weights], gl.bfloat16, True, 2
+        )
+    else:
+        rounded = weights.to(dtype)
+    return gl.convert_layout(rounded, operand_layout(width))
 
 
 @gluon.jit

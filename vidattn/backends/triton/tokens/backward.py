@@ -12,13 +12,14 @@ from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.passes.preprocess import RowStats, preprocess
 from vidattn.backends.triton.softmax import SoftmaxParams, mask_scores, softmax_backward, softmax_params
-from vidattn.backends.triton.tiles import padded_head_dim
+from vidattn.backends.triton.tiles import padded_head_dim, tiles_for
 from vidattn.backends.triton.tokens.pairs import (
     MERGE_ROWS,
     Pairs,
     TokenPart,
     find_piece,
     merged_rows,
+    partial_rows,
     partition,
     piece_rows,
     sees,
@@ -74,7 +75,7 @@ def _token_grads_kernel(
 ) -> None:
     piece = find_piece(pairs, part, cfg)
     if piece.first < piece.end:
-        batch, key_head, keys = tile_keys(piece.tile, pairs, part, cfg)
+        batch, key_head, keys = tile_keys(piece.tile, tl.arange(0, cfg.BLOCK_N), pairs, part, cfg)
         dims, value_dims = tl.arange(0, cfg.BLOCK_D), tl.arange(0, cfg.BLOCK_DV)
         key = load_rows(k, batch, key_head, keys, keys >= 0, dims, cfg.HEAD_DIM)
         value = load_rows(v, batch, key_head, keys, keys >= 0, value_dims, cfg.HEAD_DIM_V)
@@ -82,7 +83,7 @@ def _token_grads_kernel(
         value_acc = tl.zeros([cfg.BLOCK_N, cfg.BLOCK_DV], tl.float32)
         first_head = batch.to(tl.int64) * part.key_heads * cfg.GROUP
         for first in range(piece.first, piece.end, cfg.BLOCK_M):
-            live, tokens, members, targets = piece_rows(piece, first, pairs, part, cfg)
+            live, tokens, members, targets = piece_rows(piece, first + tl.arange(0, cfg.BLOCK_M), pairs, cfg)
             heads = key_head * cfg.GROUP + members
             query = load_rows(q, batch, heads[:, None], tokens, live, dims, cfg.HEAD_DIM)
             grad = load_rows(out_grad, batch, heads[:, None], tokens, live, value_dims, cfg.HEAD_DIM_V)
@@ -118,7 +119,7 @@ def _sum_pieces_kernel(
     tile = tl.program_id(0)
     first, end = tl.load(pairs.starts + tile) // cfg.CUT + 1, tl.cdiv(tl.load(pairs.starts + tile + 1), cfg.CUT)
     if first < end:
-        batch, key_head, keys = tile_keys(tile, pairs, part, cfg)
+        batch, key_head, keys = tile_keys(tile, tl.arange(0, cfg.BLOCK_N), pairs, part, cfg)
         key_acc = tl.zeros([cfg.BLOCK_N, cfg.BLOCK_D], tl.float32)
         value_acc = tl.zeros([cfg.BLOCK_N, cfg.BLOCK_DV], tl.float32)
         for multiple in range(first, end):
@@ -134,9 +135,8 @@ def _sum_pairs_kernel(partials: tl.tensor, q_grad: Rows, pairs: Pairs, part: Tok
     dims = tl.arange(0, cfg.BLOCK_D)
     acc = tl.zeros([MERGE_ROWS, cfg.BLOCK_D], tl.float32)
     for slot in tl.range(part.slots, loop_unroll_factor=4):
-        tile = tl.load(pairs.tile_of + (pair + slot)[:, None], live[:, None])
-        used = live[:, None] & (tile < part.batch_heads * part.tiles) & (dims < cfg.HEAD_DIM)
-        source = ((pair + slot) * cfg.GROUP + heads % cfg.GROUP)[:, None]
+        used, source = partial_rows(pairs, pair + slot, heads, live, cfg)
+        used &= dims < cfg.HEAD_DIM
         acc += tl.load(partials + source * cfg.HEAD_DIM + dims, used, other=0.0).to(tl.float32)
     store_rows(q_grad, batch, heads[:, None], tokens, live, dims, cfg.HEAD_DIM, acc)
 
@@ -153,7 +153,8 @@ def backward(
 ) -> None:
     assert isinstance(params.layout, Tokens)
     stats = preprocess(plan, q, v, AttentionParams(Band(), Softmax(1.0)), output, grads, permute=False)[0]
-    cuts, softmax = partition("token_grads", q, v, params.layout, params.softmax), softmax_params(params)
+    tiles = tiles_for("token_grads", max(q.shape[3], v.shape[3]), q.element_size())
+    cuts, softmax = partition(tiles, q, v, params.layout, params.softmax), softmax_params(params)
     # Where a head takes several parts, each adds to dk and dv, and must not round them again.
     in_place = cuts.tokens == q.shape[1]
     sums = [x if in_place else plan.empty(x.shape, torch.float32) for x in (into.k, into.v)]

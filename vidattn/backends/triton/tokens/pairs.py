@@ -2,6 +2,7 @@
 
 A `batch_head` is one key head of one sample, with its group of query heads. A part is some of those and some of their
 tokens. Within it, pairs are numbered by (batch_head, token, slot), and key tiles by (batch_head, tile).
+Partial results lie in the sorted order, as scattered writes cost far more than scattered reads.
 """
 
 from collections.abc import Iterator
@@ -15,13 +16,14 @@ from torch import Tensor
 from vidattn.backends.plan import Plan
 from vidattn.backends.triton.gpu import dot_precision
 from vidattn.backends.triton.launch import KernelConfig, kernel_config, launch
-from vidattn.backends.triton.tiles import Pass, Tiles, padded_head_dim, tiles_for
+from vidattn.backends.triton.tiles import Tiles, padded_head_dim
 from vidattn.core import settings
 from vidattn.core.layouts import Tokens
 from vidattn.core.order import cdiv
 from vidattn.core.softmax import Softmax
 
 _TOKENS, _SLOTS = tl.constexpr(32), tl.constexpr(32)
+_PLACES = tl.constexpr(1024)
 MERGE_ROWS = tl.constexpr(16)
 
 
@@ -38,9 +40,9 @@ class TokenPart(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    tile_of: Any  # by pair. The number after the last tile marks a slot that is not in use
-    sorted_tiles: Any
-    sorted_pairs: Any
+    place_of: Any  # by pair: its place among the sorted ones, or -1 if it is not in use
+    sorted_tiles: Any  # The number after the last tile marks a pair that is not in use.
+    sorted_tokens: Any
     starts: Any  # by tile: where its pairs start among the sorted ones
     key_order: Any
 
@@ -69,7 +71,7 @@ class Partition(NamedTuple):
 
 
 @triton.jit
-def _tile_kernel(chosen: tl.tensor, top: tl.tensor, tile_of: tl.tensor, part: TokenPart) -> None:
+def _tile_kernel(chosen: tl.tensor, top: tl.tensor, tile_of: tl.tensor, part: TokenPart, cfg: tl.constexpr) -> None:
     """Gives each pair its key tile. A block too large for a program is several tiles. Repeats and strays get none."""
     tokens, slots, tiles = part.tokens, part.slots, part.tiles
     split = slots // top
@@ -82,13 +84,23 @@ def _tile_kernel(chosen: tl.tensor, top: tl.tensor, tile_of: tl.tensor, part: To
         inside = (rows < tokens)[:, None] & (columns < slots)[None, :]
         blocks = tl.load(chosen + source[:, None] * top + places, inside, other=-1)
         used = (blocks >= 0) & (blocks < tiles // split)
-        for earlier in range(top):
+        for earlier in range(0 if cfg.DISTINCT else top):
             other = tl.load(chosen + source * top + earlier, rows < tokens, other=-1)
             used &= (blocks != other[:, None]) | (places <= earlier)
         tile = tl.where(
             used, batch_head * tiles + blocks * split + (columns % split)[None, :], part.batch_heads * tiles
         )
         tl.store(tile_of + (batch_head * tokens + rows)[:, None] * slots + columns[None, :], tile, inside)
+
+
+@triton.jit
+def _places_kernel(sorted_pairs: tl.tensor, pairs: Pairs, part: TokenPart) -> None:
+    places = tl.program_id(0) * _PLACES + tl.arange(0, _PLACES)
+    inside = places < part.batch_heads * part.tokens * part.slots
+    pair = tl.load(sorted_pairs + places, inside, other=0).to(tl.int32)
+    used = tl.load(pairs.sorted_tiles + places, inside, other=0) < part.batch_heads * part.tiles
+    tl.store(pairs.place_of + pair, tl.where(used, places, -1), inside)
+    tl.store(pairs.sorted_tokens + places, part.first_token + pair // part.slots % part.tokens, inside)
 
 
 @triton.jit
@@ -105,27 +117,31 @@ def find_piece(pairs: Pairs, part: TokenPart, cfg: tl.constexpr) -> Piece:
 
 
 @triton.jit
-def tile_keys(tile: tl.tensor, pairs: Pairs, part: TokenPart, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Returns the sample, the key head and the keys of a tile."""
+def tile_keys(
+    tile: tl.tensor, within: tl.tensor, pairs: Pairs, part: TokenPart, cfg: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns the sample, the key head and the keys at these places of a tile."""
     tiles = part.tiles
     batch_head = part.first_batch_head + tile // tiles
     batch = batch_head // part.key_heads
-    keys = tl.load(
-        pairs.key_order + (batch.to(tl.int64) * tiles + tile % tiles) * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
-    )
+    keys = tl.load(pairs.key_order + (batch.to(tl.int64) * tiles + tile % tiles) * cfg.BLOCK_N + within)
     return batch, batch_head % part.key_heads, keys
 
 
 @triton.jit
-def piece_rows(
-    piece: Piece, first: tl.tensor, pairs: Pairs, part: TokenPart, cfg: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Returns which rows of a step exist, their tokens, their heads in the group, and their partial results' rows."""
-    rows = first + tl.arange(0, cfg.BLOCK_M)
+def piece_rows(piece: Piece, rows: tl.tensor, pairs: Pairs, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns which of these rows exist, their tokens, their heads in the group, and their partial results' rows."""
     live = rows < piece.end
-    pair = tl.load(pairs.sorted_pairs + rows // cfg.GROUP, live, other=0).to(tl.int32)
-    tokens = pair // part.slots - piece.tile // part.tiles * part.tokens
-    return live, part.first_token + tokens, rows % cfg.GROUP, pair.to(tl.int64) * cfg.GROUP + rows % cfg.GROUP
+    return live, tl.load(pairs.sorted_tokens + rows // cfg.GROUP, live, other=0), rows % cfg.GROUP, rows.to(tl.int64)
+
+
+@triton.jit
+def partial_rows(
+    pairs: Pairs, pair: tl.tensor, heads: tl.tensor, live: tl.tensor, cfg: tl.constexpr
+) -> tuple[Any, Any]:
+    """Returns, as columns, whether these query heads' pairs have a partial result, and its row."""
+    places = tl.load(pairs.place_of + pair[:, None], live[:, None], other=-1)
+    return places >= 0, places.to(tl.int64) * cfg.GROUP + (heads % cfg.GROUP)[:, None]
 
 
 @triton.jit
@@ -148,10 +164,9 @@ def merged_rows(part: TokenPart, cfg: tl.constexpr) -> tuple[tl.tensor, ...]:
     return whole // key_heads, rows < count, tokens, heads, pair
 
 
-def partition(kind: Pass, q: Tensor, v: Tensor, layout: Tokens, softmax: Softmax) -> Partition:
+def partition(tiles: Tiles, q: Tensor, v: Tensor, layout: Tokens, softmax: Softmax) -> Partition:
     batch, length, heads, head_size = q.shape
     group, widest, limits = heads // v.shape[2], max(head_size, v.shape[3]), settings.current()
-    tiles = tiles_for(kind, widest, q.element_size())
     block_n = min(tiles.block_n, layout.key_block)
     tiles = tiles._replace(block_n=block_n, num_warps=max(4, tiles.num_warps * block_n // tiles.block_n))
     slots, cut = layout.chosen.shape[3] * layout.key_block // block_n, cdiv(limits.token_split_rows, group)
@@ -168,6 +183,7 @@ def partition(kind: Pass, q: Tensor, v: Tensor, layout: Tokens, softmax: Softmax
         BLOCK_DV=padded_head_dim(v.shape[3]),
         INPUT_PRECISION=dot_precision(q.element_size()),
         CAUSAL=layout.causal,
+        DISTINCT=layout.distinct,
         SOFTPICK=softmax.softpick_eps is not None,
         SOFTCAP=False,
         QUANT_BLOCK=0,
@@ -188,9 +204,9 @@ class SortedPart(NamedTuple):
     merges: int
 
 
-def _sort(pairs: Pairs, tiles: Tensor) -> None:
+def _sort(tile_of: Tensor, sorted_pairs: Tensor, pairs: Pairs, tiles: Tensor) -> None:
     # Stable, so that dk and dv are summed in the same order every time.
-    torch.sort(pairs.tile_of, stable=True, out=(pairs.sorted_tiles, pairs.sorted_pairs))
+    torch.sort(tile_of, stable=True, out=(pairs.sorted_tiles, sorted_pairs))
     torch.searchsorted(pairs.sorted_tiles, tiles, out_int32=True, out=pairs.starts)
 
 
@@ -212,8 +228,19 @@ def sorted_parts(plan: Plan, q: Tensor, v: Tensor, layout: Tokens, cuts: Partiti
             )
             size = batch_heads * tokens * cuts.slots
             tile_of, sorted_tiles, sorted_pairs = (plan.empty((size,), own) for own in (kind, kind, torch.int64))
-            pairs = Pairs(tile_of, sorted_tiles, sorted_pairs, plan.empty((count,), torch.int32), layout.key_order)
-            launch(plan, _tile_kernel, batch_heads * cdiv(tokens, _TOKENS.value), layout.chosen, top, tile_of, part)
-            plan.call(_sort, pairs, numbers)
+            place_of, sorted_tokens, starts = (plan.empty((n,), torch.int32) for n in (size, size, count))
+            pairs = Pairs(place_of, sorted_tiles, sorted_tokens, starts, layout.key_order)
+            launch(
+                plan,
+                _tile_kernel,
+                batch_heads * cdiv(tokens, _TOKENS.value),
+                layout.chosen,
+                top,
+                tile_of,
+                part,
+                cuts.cfg,
+            )
+            plan.call(_sort, tile_of, sorted_pairs, pairs, numbers)
+            launch(plan, _places_kernel, cdiv(size, _PLACES.value), sorted_pairs, pairs, part)
             merges = batch_heads * cdiv(tokens * q.shape[2] // key_heads, MERGE_ROWS.value)
             yield SortedPart(part, pairs, batch_heads * tiles, batch_heads * tiles + cdiv(size, cuts.cut), merges)

@@ -7,7 +7,7 @@ from vidattn.variants.cluster.kernels.correction import correct
 from vidattn.variants.cluster.kernels.errors import measure_errors
 from vidattn.variants.cluster.kernels.features import directions, project
 from vidattn.variants.cluster.kernels.levels import interpolate_counts, make_levels
-from vidattn.variants.cluster.kernels.locality import order_local_heads
+from vidattn.variants.cluster.kernels.locality import find_local_heads
 from vidattn.variants.cluster.kernels.masses import masses, scores
 from vidattn.variants.cluster.kernels.mean_query import average_queries
 from vidattn.variants.cluster.kernels.moments import moments
@@ -19,6 +19,7 @@ __all__ = [
     "correct",
     "directions",
     "draw_probes",
+    "find_local_heads",
     "interpolate_counts",
     "keep_best",
     "key_grads",
@@ -27,7 +28,6 @@ __all__ = [
     "masses",
     "measure_errors",
     "moments",
-    "order_local_heads",
     "pack_mask",
     "project",
     "scores",

@@ -118,29 +118,31 @@ def _products_kernel(out: Rows, exact: Rows, probes: _ExactRows, fit: _Fit, cfg:
 
 @triton.jit
 def _solve_kernel(fit: _Fit, cfg: tl.constexpr) -> None:
-    """Solves one head's system in place, by Gauss-Jordan elimination in blocks. A Gram matrix needs no pivoting."""
+    """Solves one head's system in place. The blocked sweep operator turns the Gram matrix into minus its inverse."""
     size: tl.constexpr = cfg.BLOCK_D
     batch_head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, size)
-    gram = fit.system + batch_head * 2 * size * size
+    gram, places = fit.system + batch_head * 2 * size * size, dims[:, None] * size + dims[None, :]
+    matrix = tl.load(gram + places)
     for first in range(0, size, _PIVOT):
         own, is_own = first + tl.arange(0, _PIVOT), dims // _PIVOT == first // _PIVOT
+        rows = tl.load(gram + own[:, None] * size + dims[None, :])
         root = whitening(tl.load(gram + own[:, None] * size + own[None, :]), tl.load(gram + own * (size + 1)))
-        inverse = tl.dot(root, root.T, input_precision="ieee")
-        identity = (dims[:, None] == own[None, :]).to(tl.float32)
-        factors = tl.where(is_own[:, None], identity, -tl.load(gram + dims[:, None] * size + own[None, :]))
-        for side in tl.static_range(2):
-            matrix = gram + side * size * size
-            rows, cleared = tl.load(matrix + own[:, None] * size + dims[None, :]), is_own[:, None]
-            if side == 0:  # The pivot's columns are finished, and make room for those of the inverse.
-                rows, cleared = tl.where(is_own[None, :], identity.T, rows), cleared | is_own[None, :]
-            places = matrix + dims[:, None] * size + dims[None, :]
-            rows = tl.dot(inverse, rows, input_precision=cfg.FP32_PRECISION)
-            updated = tl.dot(factors, rows, tl.where(cleared, 0.0, tl.load(places)), input_precision=cfg.FP32_PRECISION)
-            tl.debug_barrier()
-            tl.store(places, updated)
+        rows = tl.where(is_own[None, :], -(own[:, None] == dims[None, :]).to(tl.float32), rows)
+        rows = tl.dot(root.T, rows, input_precision=cfg.FP32_PRECISION)
+        matrix = tl.where(is_own[:, None] | is_own[None, :], 0.0, matrix)
+        matrix -= tl.dot(rows.T, rows, input_precision=cfg.FP32_PRECISION)
+        tl.store(gram + places, matrix, (dims // _PIVOT == first // _PIVOT + 1)[:, None])  # the next pivot's rows
         tl.debug_barrier()
-    places = dims[:, None] * size + dims[None, :]
-    weights = tl.load(gram + size * size + places).to(fit.weights.dtype.element_ty)
+    tl.store(gram + places, -matrix)
+    tl.debug_barrier()
+    solution = tl.zeros([size, size], tl.float32)
+    for first in range(0, size, _PIVOT):
+        own = first + tl.arange(0, _PIVOT)
+        left, right = gram + dims[:, None] * size + own[None, :], gram + (size + own[:, None]) * size + dims[None, :]
+        solution = tl.dot(tl.load(left), tl.load(right), solution, input_precision=cfg.FP32_PRECISION)
+    tl.debug_barrier()
+    tl.store(gram + size * size + places, solution)
+    weights = solution.to(fit.weights.dtype.element_ty)
     tl.store(fit.weights + batch_head * size * size + places, weights)
     mean = tl.load(fit.means + batch_head * 2 * size + dims)
     mean_error = tl.load(fit.means + (batch_head * 2 + 1) * size + dims)

@@ -1,7 +1,6 @@
-"""Tests each key head's locality, and writes the order by position over that by content where it passes."""
+"""Tests each key head's locality."""
 
 import math
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,17 +13,10 @@ from vidattn.backends.triton.tiles import padded_head_dim
 from vidattn.variants.cluster import locality, tree
 from vidattn.variants.cluster.kernels.moments import SideArguments, unmasked
 from vidattn.variants.cluster.locality import Locality
-from vidattn.variants.cluster.tree import Side, Trees
+from vidattn.variants.cluster.tree import Side
 
 _BOX, _BOXES, _FAR_TILES = map(tl.constexpr, (locality.BOX, locality.BOXES, locality.FAR_TILES))
 _MIN_SHARE, _MIN_RATIO, _FEATURES = map(tl.constexpr, (locality.MIN_SHARE, locality.MIN_RATIO, tree.FEATURES))
-_COPIED = tl.constexpr(4096)  # tokens in one step
-
-
-class _OrderRows(NamedTuple):
-    slots: Any  # int32 [B * H, size]
-    size: int
-    start: int
 
 
 @triton.jit
@@ -49,15 +41,6 @@ def _share(sums: tl.tensor, tile: tl.constexpr, rest_weight: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _write(order: _OrderRows, row: tl.tensor, path: tl.tensor, tokens: tl.tensor) -> None:
-    for first in range(0, tokens, _COPIED):
-        slots = first + tl.arange(0, _COPIED)
-        tl.store(
-            order.slots + row * order.size + slots, tl.load(path + slots, slots < tokens) + order.start, slots < tokens
-        )
-
-
-@triton.jit
 def _locality_kernel(
     q: Rows,
     queries: SideArguments,
@@ -65,7 +48,7 @@ def _locality_kernel(
     keys: SideArguments,
     maps: tl.tuple,
     tables: Locality,
-    orders: tl.tuple,
+    is_local: tl.tensor,
     key_heads: tl.tensor,
     scale: tl.tensor,
     rest_weight: tl.tensor,
@@ -111,29 +94,14 @@ def _locality_kernel(
         margin -= _share(predicted_sums, 0, rest_weight) * _MIN_RATIO
         live &= margin == margin
         margins, counts = margins + tl.where(live, margin, 0.0), counts + live.to(tl.float32)
-    if tl.sum(margins) > tl.sum(counts) * _MIN_SHARE:
-        _write(orders[1], batch_head, tables.key_path, keys.tokens)
-        for member in range(queries.group):
-            _write(orders[0], batch_head * queries.group + member, tables.query_path, queries.tokens)
+    tl.store(is_local + batch_head, tl.sum(margins) > tl.sum(counts) * _MIN_SHARE)
 
 
-def order_local_heads(
-    plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, trees: tuple[Trees, Trees]
+def find_local_heads(
+    plan: Plan, sides: tuple[Side, Side], maps: Tensor, tables: Locality, scale: float, into: Tensor
 ) -> None:
     batch, tokens, key_heads, size = sides[1].x.shape
     inputs = [x for side in sides for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
-    orders = tuple(_OrderRows(own.order, own.order.shape[1], own.runs.grid.start) for own in trees)
     cfg = kernel_config(HEAD_DIM=size, BLOCK_K=min(padded_head_dim(size), 128))
-    numbers = key_heads, scale, math.log(locality.rest_weight(tokens))
-    launch(
-        plan,
-        _locality_kernel,
-        batch * key_heads,
-        *inputs,
-        maps[1:].unbind(),
-        tables,
-        orders,
-        *numbers,
-        cfg,
-        num_stages=1,
-    )
+    arguments = maps[1:].unbind(), tables, into, key_heads, scale, math.log(locality.rest_weight(tokens))
+    launch(plan, _locality_kernel, batch * key_heads, *inputs, *arguments, cfg, num_stages=1)

@@ -35,6 +35,13 @@ class _TreeArguments(NamedTuple):
     slots: int
 
 
+class _ByPosition(NamedTuple):
+    is_local: Any
+    query_path: Any
+    key_path: Any
+    group: int  # query heads for each key head
+
+
 @triton.jit
 def _choose_side(
     queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor
@@ -129,7 +136,9 @@ def _split_kernel(
 
 
 @triton.jit
-def _subtree_kernel(queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor) -> None:
+def _subtree_kernel(
+    queries: _TreeArguments, keys: _TreeArguments, query_programs: tl.tensor, by_position: _ByPosition
+) -> None:
     """Splits a subtree down to its leaves, by centroids fitted to all its tokens, and stores its part of the order."""
     side, program = _choose_side(queries, keys, query_programs)
     subtree, row, first = (
@@ -144,7 +153,13 @@ def _subtree_kernel(queries: _TreeArguments, keys: _TreeArguments, query_program
 
     fit(features, members, ranks, centroids, biases, refine=True)
     own = tl.load(members + places)
-    tl.store(order + first + places, side.start + tl.maximum(own, -1 - own), first + places < side.tokens)
+    own, inside = tl.maximum(own, -1 - own), first + places < side.tokens
+    if by_position is not None:
+        is_query = tl.program_id(0) < query_programs
+        if tl.load(by_position.is_local + row // tl.where(is_query, by_position.group, 1)):
+            path = tl.where(is_query, by_position.query_path, by_position.key_path)
+            own = tl.load(path + first + places, inside)
+    tl.store(order + first + places, side.start + own, inside)
 
     # A row's programs share out the slots after the video's tokens: holes, the context, and holes again.
     for start in range(side.tokens + first, side.slots, side.subtrees * _SUBTREE):
@@ -155,7 +170,7 @@ def _subtree_kernel(queries: _TreeArguments, keys: _TreeArguments, query_program
 
 
 def _side(plan: Plan, trees: Trees) -> _TreeArguments:
-    features, members, order, runs = trees
+    features, members, order, runs = trees[:4]
     subtrees, video_slots = members.shape[1] // tree.SUBTREE, runs.video_blocks * runs.block
     spare, ranks = plan.empty_like(members), plan.empty(members.shape, torch.int16)
     centroids = plan.empty((len(members), subtrees, tree.CENTROIDS, tree.FEATURES), torch.float16)
@@ -191,5 +206,8 @@ def split(plan: Plan, queries: Trees, keys: Trees) -> None:
         sides = [side._replace(members=side.spare, spare=side.members) for side in sides]
     subtrees, query_subtrees = _subtrees(sides)
     # One warp needs no reductions across warps, and with 168 registers an SM holds 12 subtrees.
-    registers = gpu.register_limit(168)
-    launch(plan, _subtree_kernel, subtrees, *sides, query_subtrees, num_warps=1, num_stages=1, **registers)
+    registers, by_position = gpu.register_limit(168), None
+    if keys.is_local is not None:
+        by_position = _ByPosition(keys.is_local, queries.path, keys.path, len(queries.order) // len(keys.order))
+    arguments = *sides, query_subtrees, by_position
+    launch(plan, _subtree_kernel, subtrees, *arguments, num_warps=1, num_stages=1, **registers)
