@@ -7,10 +7,10 @@ WEIGHTS is the folder that `benchmarks.footage_train` wrote. A config is a prese
 
 import argparse
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import WanTransformer3DModel
@@ -53,23 +53,23 @@ def ssim(videos: Tensor, dense: Tensor) -> Tensor:
 
 
 def measure(
-    model: WanTransformer3DModel, configs: Sequence[str], setting: Setting, picture: Path | None = None
+    model: WanTransformer3DModel, configs: Mapping[str, Any], setting: Setting, picture: Path | None = None
 ) -> dict[str, Row]:
     """Returns a row for each config. Keys are the mean share over all calls, less the correction's exact rows."""
     generate = partial(footage.generate, model, range(setting.seeds), *setting[:3])
     dense, rows = generate(), {}
     shown = {"dense": dense}
-    for config in configs:
+    for name, config in configs.items():
         vidattn.apply(model, config, min_tokens=0)
         with vidattn.record() as recording:
-            shown[name := Path(config).stem] = videos = generate(partial(vidattn.set_step, model))
+            shown[name] = videos = generate(partial(vidattn.set_step, model))
         vidattn.remove(model)
         calls, decibels = [call for call in recording if call.side is None], psnr(videos, dense)
         rows[f"{name}: {setting}"] = {
             "PSNR": decibels.mean().item(),
             "worst PSNR": decibels.min().item(),
             "SSIM": ssim(videos, dense).mean().item(),
-            "keys": statistics.fmean(call.kept for call in calls),
+            "keys": statistics.fmean(call.kept for call in calls) if calls else None,
             "kernels": sorted({call.kernel for call in calls}),
         }
     if picture is not None:
@@ -102,8 +102,9 @@ def main() -> None:
         for steps in args.steps
         for guidance in args.guidance
     ]
+    configs = {Path(config).stem: config for config in args.configs}
     for setting in settings:
-        save("fidelity", measure(model, args.configs, setting, args.picture if setting is settings[0] else None))
+        save("fidelity", measure(model, configs, setting, args.picture if setting is settings[0] else None))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from benchmarks.timing import both_ways, hardware, random_inputs, require_gpu, save, turns
+from benchmarks.timing import directions, hardware, milliseconds, random_inputs, require_gpu, save, turns
 from vidattn.backends.eager.passes import serpentine_tokens
 from vidattn.core.grid import Grid
 from vidattn.core.layouts import Blocks
@@ -188,7 +188,7 @@ def speeds(calls: Sequence[Call], operations: int) -> list[dict[str, float]]:
     """Times the calls by turns, and returns the TFLOP/s of each."""
     times: list[list[tuple[float, float]]] = [[] for _ in calls]
     for number in turns(len(calls), ROUNDS):
-        times[number].append(both_ways(*calls[number]))
+        times[number].append(tuple(map(milliseconds, directions(*calls[number]).values())))
     medians = [map(statistics.median, zip(*own, strict=True)) for own in times]
     return [
         {"forward TFLOP/s": operations / forward / 1e9, "backward TFLOP/s": 2.5 * operations / backward / 1e9}

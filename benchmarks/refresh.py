@@ -3,9 +3,8 @@
 python -m benchmarks.refresh [NAME ...]
 
 The peers' rows need flash-attn-4 and fastvideo-kernel, and their real blocks need outputs/masks.safetensors, which
-`benchmarks.peers masks` writes. The rival's rows need comfy-kitchen, and their errors need outputs/bunny.safetensors,
-which `benchmarks.activations` writes. Uneven budgets need outputs/budgets.safetensors, from `benchmarks.bound error`.
-The videos' fidelity needs outputs/footage, from `benchmarks.footage_train`.
+`benchmarks.peers masks` writes. The rival's rows need comfy-kitchen. Uneven budgets need outputs/budgets.safetensors,
+from `benchmarks.bound error`. The videos' fidelity needs outputs/footage, from `benchmarks.footage_train`.
 """
 
 import subprocess
@@ -18,26 +17,21 @@ from benchmarks.timing import run_parts
 
 ROOT = Path(__file__).parents[1]
 MASKS = "outputs/masks.safetensors"
-BUNNY = "outputs/bunny.safetensors"
 
 # For each file of results, the commands that write it. Each has a process of its own, as some change global settings.
 COMMANDS = {
     "bound": ["bound time", "bound videos"],
-    "bsa": ["bsa"],
-    "calls": ["calls"],
     "cold_start": ["cold_start"],
     "fidelity": ["fidelity outputs/footage --picture docs/images/fidelity.png"],
-    "lengths": ["lengths time", "lengths plot docs/images/lengths.png"],
     "quality": ["quality time", "quality plot docs/images/quality.png"],
     "older_gpus": ["older_gpus"],
     "zoo": ["zoo"],
-    "wan": ["wan", "wan --compile"],
     "runs": ["runs"],
     "trained": ["trained"],
     "training": ["training step"],
     "tune": ["tune demo wan"],
     "peers": ["peers time" + (f" --masks {MASKS}" if (ROOT / MASKS).is_file() else "")],
-    "rival": ["rival time", *([f"rival error {BUNNY}"] if (ROOT / BUNNY).is_file() else [])],
+    "rival": ["rival time", "rival run", "rival videos outputs/footage"],
 }
 
 

@@ -1,95 +1,114 @@
-"""Error and time beside comfy-kitchen 0.2.44, which holds ComfyUI's built-in attention kernels.
+"""The presets beside comfy-kitchen 0.2.44, which holds ComfyUI's built-in attention kernels.
 
-python -m benchmarks.rival error FILE   on q, k and v from benchmarks.activations or .capture
-python -m benchmarks.rival time         whole calls against cuDNN
+python -m benchmarks.rival time             whole calls at a late step, against cuDNN
+python -m benchmarks.rival run              a whole run of Wan 1.3B at 81 frames, as `benchmarks.runs` times it
+python -m benchmarks.rival videos WEIGHTS   the footage model's PSNR, as `benchmarks.fidelity` measures it
 
-Both need a GPU, and `pip install comfy-kitchen==0.2.44`. A preset's row is its top-level `attention`.
+All need a GPU, and `pip install comfy-kitchen==0.2.44`. Its sparse kernels run as in ComfyUI's own node: after a fifth
+of the steps in dense attention. The row "node" has all of that node's defaults.
 """
 
 import argparse
 import importlib.util
-import math
-from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 import vidattn
+from benchmarks import fidelity, footage, runs
 from benchmarks.calls import PRESETS
-from benchmarks.quality import head_errors, load
-from benchmarks.timing import Row, label, milliseconds, random_inputs, require_gpu, save, sdpa
+from benchmarks.timing import by_turns, require_gpu, save, sdpa
+from benchmarks.zoo import WAN_1B, WAN_14B, WAN_SHORT
 
-SIZE = 128
-SHAPES = [((21, 45, 80), 40), ((21, 30, 52), 12), ((10, 30, 52), 12)]
-SHARES = 0.1, 0.2  # of the key blocks, for the rival's sparse kernels
-
-Contender = tuple[Callable[..., Tensor], Row]  # a function of q, k, v and `scale`, and the settings that its rows state
-
-
-def ours(grid: tuple[int, ...]) -> dict[str, Contender]:
-    """Returns `dense` in 8 bits, and each preset's sparse call."""
-    return {f"vidattn {name}": (partial(vidattn.build(c), grid=grid), {"config": c}) for name, c in PRESETS.items()}
+SIZE = 128  # The node takes no other head size, so smaller heads are padded with zeros.
+KERNELS: dict[str, dict[str, Any] | None] = {
+    "int8_attention": None,
+    "node": {"tau": 1.3, "token_aug": 256},
+    "Sol-Attn at 20%": {"topk_ratio": 0.2},
+    "Spark-Attn at 10%": {"topk_ratio": 0.1, "key_order_from": 0},
+}
+SETTINGS = fidelity.Setting(20, 4.0, 16, 40), fidelity.Setting(20, 4.0, 48, 24)
 
 
-def theirs() -> dict[str, Contender]:
-    """Returns the rival's dense int8 kernel, and its two sparse ones at each share."""
-    import comfy_kitchen
+class Kitchen(vidattn.Attention):
+    """One of `KERNELS`."""
 
-    if not (comfy_kitchen.int8_attention_is_available() and comfy_kitchen.sol_attn_is_available(head_dim=SIZE)):
-        raise SystemExit("comfy-kitchen has no kernels for this GPU, and would time its PyTorch fallback")
+    def __init__(self, kernel: str) -> None:
+        super().__init__()
+        self.options = KERNELS[kernel]
 
-    def int8(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-        return comfy_kitchen.int8_attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=scale).transpose(1, 2)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, **_: Any) -> Tensor:
+        import comfy_kitchen
 
-    calls: dict[str, Callable[..., Tensor]] = {"int8_attention": int8}
-    for name, start in (("Sol-Attn", None), ("Spark-Attn", 0)):
-        for share in SHARES:
-            calls[f"{name} @ {share}"] = partial(comfy_kitchen.sol_attn, topk_ratio=share, key_order_from=start)
-    return {f"comfy-kitchen {name}": (call, {"version": version("comfy-kitchen")}) for name, call in calls.items()}
+        size, dtype = q.shape[3], v.dtype
+        tensors = [x.to(dtype) if size == SIZE else F.pad(x.to(dtype), (0, SIZE - size)) for x in (q, k, v)]
+        if self.options is None:
+            out = comfy_kitchen.int8_attention(*(x.transpose(1, 2) for x in tensors), scale=scale or size**-0.5)
+            return out.transpose(1, 2)[..., :size]
+        return comfy_kitchen.sol_attn(*tensors, scale=scale or size**-0.5, **self.options)[..., :size]
 
 
-def errors(path: Path) -> None:
-    """Saves each call's error against dense attention. Heads are padded with zeros to the size that is timed."""
-    tensors, grid = load(path)
-    tensors = [x.bfloat16() for x in tensors]
-    _, _, heads, size = tensors[0].shape
-    error, padded = head_errors(tensors), [F.pad(x, (0, max(0, SIZE - size))) for x in tensors]
-    for name, (call, settings) in (ours(grid) | theirs()).items():
-        by_head = error(call(*padded, scale=size**-0.5)[..., :size])
-        row = {"error": by_head.mean().item(), "worst head": by_head.max().item()}
-        save("rival", {f"{path.stem} {label(grid, heads, size)}: {name}": row | settings})
+def configs() -> dict[str, Any]:
+    """Returns each contender's config. The rival gets our kernel for norm and RoPE, as ComfyUI has one of its own."""
+    vidattn.register("kitchen")(Kitchen)
+    warmup = [{"steps": {"first": "20%"}, "attention": "dense"}]
+    return {"auto": "auto", "fast": "fast", "dense, 8bit": {"attention": PRESETS["dense, 8bit"]}} | {
+        f"comfy-kitchen {name}": {"attention": {"type": "kitchen", "kernel": name}, "fuse_norm_rope": True}
+        | ({"overrides": warmup} if options else {})
+        for name, options in KERNELS.items()
+    }
 
 
 def times() -> None:
-    """Saves each call's time at each shape, and its speed over cuDNN's."""
-    for grid, heads in SHAPES:
-        tensors, setting = random_inputs(math.prod(grid), heads, SIZE), label(grid, heads, SIZE)
-        base = milliseconds(partial(sdpa, *tensors), 200)
-        save("rival", {f"{setting}: cuDNN": {"ms": base, "ratio": 1.0}})
-        for name, (call, settings) in (ours(grid) | theirs()).items():
-            own = milliseconds(partial(call, *tensors), 200)
-            save("rival", {f"{setting}: {name}": {"ms": own, "ratio": base / own} | settings})
+    layers = {name: vidattn.build(config) for name, config in PRESETS.items()}
+    layers |= {f"comfy-kitchen {name}": Kitchen(name) for name in KERNELS}
+    for shape in (WAN_14B, WAN_1B, WAN_SHORT):
+        tensors = shape.inputs()
+        calls = [partial(sdpa, *tensors), *(partial(layer, *tensors, grid=shape.grid) for layer in layers.values())]
+        stock, *others = by_turns(calls, rounds=1 if shape is WAN_14B else 3, duration=60)
+        save("rival", {f"{x}: {shape}": {"ms": ms, "ratio": stock / ms} for x, ms in zip(layers, others, strict=True)})
+
+
+def run() -> None:
+    spec, contenders = runs.MODELS["wan-1.3b"], configs()
+    model = runs.random_model(spec)
+    timed = partial(runs.timed_run, model, runs.prepared(spec.inputs(model.config, WAN_1B.grid), "cuda"), runs.STEPS)
+    stock = timed()
+    for name in ("auto", "comfy-kitchen node"):
+        seconds = timed(contenders[name])
+        save("rival", {f"{name}: {spec.label}, 81 frames": {"s": seconds, "ratio": stock / seconds}})
+
+
+def videos(model: Any) -> None:
+    contenders = configs()
+    for setting in SETTINGS:
+        rows = fidelity.measure(model, contenders, setting)
+        save("rival", {name: {"PSNR": row["PSNR"], "worst PSNR": row["worst PSNR"]} for name, row in rows.items()})
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["error", "time"])
-    parser.add_argument("file", type=Path, nargs="?")
+    parser.add_argument("part", choices=["time", "run", "videos"])
+    parser.add_argument("weights", type=Path, nargs="?")
     args = parser.parse_args()
-    if args.part == "error" and args.file is None:
-        parser.error("error needs a file")
+    if args.part == "videos" and args.weights is None:
+        parser.error("videos needs the footage model's weights")
     require_gpu(parser, args.part)
     if importlib.util.find_spec("comfy_kitchen") is None:
         parser.error("the rival is missing: pip install comfy-kitchen==0.2.44")
-    if args.part == "error":
-        errors(args.file)
+    import comfy_kitchen
+
+    if not (comfy_kitchen.int8_attention_is_available() and comfy_kitchen.sol_attn_is_available(head_dim=SIZE)):
+        parser.error("comfy-kitchen has no kernels for this GPU, and would time its PyTorch fallback")
+    if args.part == "videos":
+        videos(footage.load(args.weights).cuda())
     else:
-        times()
+        {"time": times, "run": run}[args.part]()
 
 
 if __name__ == "__main__":

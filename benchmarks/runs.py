@@ -78,7 +78,7 @@ MODELS = {
         "Wan 1.3B",
         partial(WAN, num_attention_heads=12, ffn_dim=8960, num_layers=30),
         wan_inputs,
-        {f"480p, {4 * n - 3} frames": (n, 30, 52) for n in (21, 10, 7, 5)} | {"480p, 1 frame": (1, 30, 52)},
+        {f"480p, {4 * n - 3} frames": (n, 30, 52) for n in (21, 10, 5)},
     ),
     "wan-5b": Model(
         "Wan 5B",
@@ -142,7 +142,7 @@ def denoise(model: nn.Module, inputs: Inputs, steps: int, applied: bool, only: l
     return time.perf_counter() - start
 
 
-def timed_run(model: Any, inputs: Inputs, steps: int, preset: str | None = None) -> float:
+def timed_run(model: Any, inputs: Inputs, steps: int, preset: Any = None) -> float:
     """Returns the seconds of a run, after an untimed step of each kind on two blocks, which compiles.
 
     Short runs are repeated for half a second, and the best counts.

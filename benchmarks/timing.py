@@ -2,9 +2,9 @@
 
 import argparse
 import json
-import math
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,22 +40,27 @@ def require_gpu(parser: argparse.ArgumentParser, what: str) -> None:
         parser.error(f"{what} needs a GPU, and PyTorch finds none. `vidattn bench` also runs on a CPU")
 
 
-def milliseconds(call: Callable[[], object], duration: float = 400) -> float:
-    """Returns the median of at least three calls in about `duration` ms, after a warm-up, each with a cold L2 cache."""
+def _times(call: Callable[[], object], count: int) -> list[float]:
+    """Returns the times of so many calls in ms, each with a cold L2 cache."""
     cache = torch.empty(2**27, dtype=torch.int8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in events:
+        cache.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
 
-    def timed(count: int) -> list[float]:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        for start, end in events:
-            cache.zero_()
-            start.record()
-            call()
-            end.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) for start, end in events]
 
-    estimate = min(timed(2))
-    return statistics.median(timed(min(500, max(3, round(duration / estimate)))))
+def estimate(call: Callable[[], object]) -> float:
+    """Warms a call up, and returns its rough time in ms."""
+    return min(_times(call, 2))
+
+
+def milliseconds(call: Callable[[], object], duration: float = 400) -> float:
+    """Returns the median of at least three calls in about `duration` ms, after a warm-up."""
+    return statistics.median(_times(call, min(500, max(3, round(duration / estimate(call))))))
 
 
 def turns(count: int, rounds: int) -> list[int]:
@@ -71,15 +76,15 @@ def by_turns(calls: Sequence[Callable[[], object]], rounds: int, duration: float
     return list(map(statistics.median, times))
 
 
-def both_ways(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> tuple[float, float]:
-    """Times a forward call, as in inference, and the backward call alone, in ms. That is NaN if there is none."""
-    forward = milliseconds(lambda: function(*tensors))
-    leaves = [x.detach().requires_grad_() for x in tensors]
-    out = function(*leaves)
-    if not out.requires_grad:
-        return forward, math.nan
-    grad = torch.randn_like(out)
-    return forward, milliseconds(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True))
+def directions(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], trains: bool = True
+) -> dict[str, Callable[[], object]]:
+    """Returns a forward call, as in inference, and the backward call alone, if there is one."""
+    calls: dict[str, Callable[[], object]] = {"forward": partial(function, *tensors)}
+    leaves = [x.detach().requires_grad_(trains) for x in tensors]
+    if (out := function(*leaves)).requires_grad:
+        calls["backward"] = partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True)
+    return calls
 
 
 def scratch_bytes(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> int:
@@ -97,22 +102,17 @@ def random_inputs(tokens: int, heads: int, size: int) -> list[Tensor]:
 
 
 def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, backend: SDPBackend = SDPBackend.CUDNN_ATTENTION
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    backend: SDPBackend = SDPBackend.CUDNN_ATTENTION,
+    dropout_p: float = 0.0,
 ) -> Tensor:
+    options = {"is_causal": causal, "dropout_p": dropout_p, "enable_gqa": q.shape[2] > k.shape[2]}
     with sdpa_kernel(backend):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
-
-
-def compare(name: str, setting: str, peers: Mapping[str, Callable[..., Tensor]], tensors: Sequence[Tensor]) -> None:
-    """Saves a row for each peer under `name`: its time each way, and its speed over the first peer's."""
-    first = None
-    for peer, function in peers.items():
-        times, row = both_ways(function, tensors), {}
-        first = first or times
-        for direction, own, base in zip(("forward", "backward"), times, first, strict=True):
-            row |= {} if math.isnan(own) else {f"{direction} ms": own, f"{direction} ratio": base / own}
-        save(name, {f"{setting}: {peer}": row})
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, **options).transpose(1, 2)
 
 
 def label(grid: Sequence[int], heads: int, size: int) -> str:

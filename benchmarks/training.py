@@ -22,7 +22,7 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 
 import vidattn
-from benchmarks import wan
+from benchmarks import runs
 from benchmarks.timing import Row, milliseconds, run_parts, save
 from vidattn.cli.loading import default_device
 from vidattn.config.rules import load
@@ -63,8 +63,7 @@ def time_steps() -> None:
     for kind, rank in (("LoRA", finetune.RANK), ("full", None)):
         stock = None
         for variant in ("stock", *VARIANTS):
-            torch.manual_seed(0)
-            step = wan_step(wan.transformer(12, 8960, 30), variant, rank, torch.Size((1, 16, 21, 60, 104)))
+            step = wan_step(runs.random_model(runs.MODELS["wan-1.3b"]), variant, rank, torch.Size((1, 16, 21, 60, 104)))
             step()  # It compiles the kernels, and allocates the optimizer's state.
             torch.cuda.reset_peak_memory_stats()
             ms = milliseconds(step)

@@ -16,9 +16,10 @@ from unittest import mock
 
 import numpy as np
 import torch
+from diffusers import UniPCMultistepScheduler, WanPipeline
 
 import vidattn
-from benchmarks import wan
+from benchmarks import runs
 from benchmarks.timing import run_parts, save
 from vidattn.cli.loading import default_device
 from vidattn.tuning.calibrator import Calibrator
@@ -61,9 +62,13 @@ def time_demo() -> None:
 
 
 def time_wan() -> None:
-    texts = {"prompt_embeds": wan.prompt(), "negative_prompt_embeds": wan.prompt()}
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
+    model = runs.random_model(runs.with_blocks(runs.MODELS["wan-1.3b"], 8))
+    pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=None, scheduler=scheduler, transformer=model)
+    pipe.set_progress_bar_config(disable=True)
+    text, negative = torch.randn(2, 1, 512, 4096, device="cuda", dtype=torch.bfloat16)
     time_tuning(
-        "wan", wan.pipeline(wan.transformer(12, 8960, 8)), **texts, num_inference_steps=16, output_type="latent"
+        "wan", pipe, prompt_embeds=text, negative_prompt_embeds=negative, num_inference_steps=16, output_type="latent"
     )
 
 

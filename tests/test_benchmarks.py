@@ -15,9 +15,24 @@ import torch
 from diffusers import WanTransformer3DModel
 from PIL import Image
 from safetensors.torch import save_file
+from torch.nn.attention import SDPBackend
 
 import vidattn
-from benchmarks import fidelity, footage, footage_train, older_gpus, peers, quality, refresh, rival, runs, timing
+from benchmarks import (
+    calls,
+    fidelity,
+    footage,
+    footage_train,
+    older_gpus,
+    peers,
+    quality,
+    refresh,
+    rival,
+    runs,
+    shapes,
+    timing,
+    zoo,
+)
 from benchmarks.capture import capture
 from tests.helpers import oracle, tiny_models, tiny_pipelines
 from vidattn.variants import registry
@@ -80,13 +95,13 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
 
     def run(command, cwd):
         started.append(command[2].removeprefix("benchmarks."))
-        return subprocess.CompletedProcess(command, "--compile" in command)
+        return subprocess.CompletedProcess(command, "run" in command)
 
     monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.setattr(timing, "hardware", str)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(sys, "argv", [""])
-    with pytest.raises(SystemExit, match=r"not new: wan --compile$"):
+    with pytest.raises(SystemExit, match=r"not new: rival run$"):
         refresh.main()
     assert {path.stem for path in timing.RESULTS.glob("*.json")} <= set(started) == refresh.COMMANDS.keys()
 
@@ -95,8 +110,8 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
 @pytest.mark.parametrize(
     "command",
     [
-        *("bsa", "calls", "cold_start", "older_gpus", "refresh", "runs", "zoo", "wan", "tune wan"),
-        *("bound time", "quality time", "lengths time", "peers time", "rival time"),
+        *("cold_start", "older_gpus", "refresh", "runs", "shapes", "zoo", "tune wan"),
+        *("bound time", "quality time", "peers time", "rival time"),
     ],
 )
 def test_a_missing_gpu_is_named(command, monkeypatch, capsys):
@@ -116,9 +131,9 @@ def test_a_whole_run_takes_each_model_s_inputs_and_each_preset(name, monkeypatch
     if name == "ltx":
         small |= dict(cross_attention_dim=128, audio_num_attention_heads=1, audio_cross_attention_dim=64)
     model = runs.in_bf16(spec.build(**small))
-    with vidattn.record() as calls:
+    with vidattn.record() as recording:
         row = runs.compare(model, runs.prepared(spec.inputs(model.config, (2, 4, 4)), "cpu"), steps=2)
-    assert len(calls) == 8 * len(runs.PRESETS) and {"auto ratio", "fast ratio"} < row.keys()
+    assert len(recording) == 8 * len(runs.PRESETS) and {"auto ratio", "fast ratio"} < row.keys()
 
 
 def test_a_peer_that_faults_leaves_our_rows_and_the_other_peer(monkeypatch):
@@ -142,22 +157,43 @@ def test_the_stand_in_swaps_only_fp8_products():
 
 
 def test_the_rival_gets_its_layouts_and_the_unpadded_scale(tmp_path, monkeypatch):
-    """Exact attention stands in for each of its kernels, so only bf16's rounding remains."""
-    kitchen = SimpleNamespace(
-        int8_attention=torch.nn.functional.scaled_dot_product_attention,
-        sol_attn=lambda q, k, v, scale, topk_ratio, key_order_from: oracle.attention(q, k, v, scale=scale),
-        int8_attention_is_available=lambda: True,
-        sol_attn_is_available=lambda head_dim: True,
-    )
+    """Exact attention stands in for each of its kernels, so only rounding remains."""
+    seen = []
+
+    def sol_attn(q, k, v, scale, **options):
+        seen.append(options)
+        return oracle.attention(q, k, v, scale=scale)
+
+    kitchen = SimpleNamespace(int8_attention=torch.nn.functional.scaled_dot_product_attention, sol_attn=sol_attn)
     monkeypatch.setitem(sys.modules, "comfy_kitchen", kitchen)
-    monkeypatch.setattr(rival, "version", str)
+    monkeypatch.setattr(registry, "VARIANTS", dict(registry.VARIANTS))
+    monkeypatch.setattr(rival, "SETTINGS", [fidelity.Setting(steps=5, guidance=1, frames=1, seeds=1)])
     monkeypatch.setattr(timing, "RESULTS", tmp_path)
-    tensors = (x.view(2, 4, 8, 2, 16) for x in oracle.inputs("cpu", 64, size=16))
-    save_file(dict(zip("qkv", tensors, strict=True)), tmp_path / "x.safetensors")
-    rival.errors(tmp_path / "x.safetensors")
+    rival.videos(footage.new_model(1, 2, 16, 16).requires_grad_(False))
     rows = json.loads((tmp_path / "rival.json").read_text())
-    assert {f"x 2x4x8, 2x16: vidattn {name}" for name in rival.PRESETS} < rows.keys()
-    assert all(row["error"] < (0.01 if "comfy-kitchen" in name else 0.05) for name, row in rows.items())
+    assert [row["PSNR"] > 100 for name, row in rows.items() if "comfy-kitchen" in name] == [True] * len(rival.KERNELS)
+    assert seen.count({"tau": 1.3, "token_aug": 256}) == 4
+
+
+@pytest.mark.parametrize("name", [name for name in calls.CALLS if "dropout" not in name])
+def test_a_call_that_skips_nothing_agrees_with_its_peer(name):
+    """In so short a video, every variant but `cluster` keeps all keys."""
+    shape = calls.Shape((4, 4, 4), heads=2, size=16, batch=2)
+    call, tensors = calls.CALLS[name](shape), shape.inputs()
+    ours, stock = call.ours(*tensors), call.stock(*tensors, backend=SDPBackend.MATH)
+    share = calls.share_of(call, tensors)
+    assert ours.shape == stock.shape and 0 < share <= 1
+    if share == 1 and "softpick" not in name:
+        assert (ours - stock).norm() < 0.06 * stock.norm()
+
+
+def test_random_shapes_repeat_and_the_worst_come_first():
+    drawn = list(shapes.cases(calls.CALLS, seed=1, draws=2))
+    assert list(shapes.cases(["bsa"], seed=1, draws=2)) == [case for case in drawn if case[0] == "bsa"]
+    assert all(shapes.TOKENS[scale][0] <= shape.tokens <= shapes.TOKENS[scale][1] for _, scale, shape in drawn)
+    rows = {"a": {"share": 1, "forward ratio": 0.9}, "b": {"share": 0.1, "forward ratio": 8, "backward ratio": 2}}
+    assert [line.split()[0] + line[-1] for line in shapes.worst(rows, 2)] == ["0.20b", "0.80b"]
+    assert zoo.SHAPES.keys() <= calls.CALLS.keys()
 
 
 @pytest.mark.slow
