@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vidattn.core import versions as _versions  # noqa: F401 (First, as it refuses an old Python or PyTorch.)
+
+# isort: split
 from vidattn import blocks as blocks
 from vidattn import compat as compat
 from vidattn import variants as variants
