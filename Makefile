@@ -34,10 +34,13 @@ test-gpu: $(call ENV,test)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU')"
 	$(ONE_THREAD) $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "not no_gpu" $(TESTS)
 
-# The tests in a fresh environment, with Python and every dependency at the lowest version that pyproject.toml allows.
+# The tests in a fresh environment, with Python and every dependency at the lowest version that is allowed.
+# Of two bounds on one package, the later one counts.
 test-lowest:
 	$(LOWEST_PYTHON) -m venv --clear $(LOWEST)
-	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
+	sed -n 's/^ *"\(.*\)>=\(.*\)",$$/\1 \2/p' pyproject.toml \
+		| awk '{ at[$$1] = $$2 } END { for (name in at) print name "==" at[name] }' > $(LOWEST)/versions.txt
+	sed -n 's/^LOWEST.*"torch": "\([0-9.]*\)".*/torch==\1/p' vidattn/core/versions.py >> $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/versions.txt --editable ".[test]"
 	$(ONE_THREAD) $(LOWEST)/bin/pytest -n 2 $(TESTS)
 

@@ -21,7 +21,7 @@ def _load_library() -> None:
         raise
 
 
-# `import vidattn` finds this file where the checkout has that name, and lies in the current folder. It gets the library.
+# Beside a checkout named vidattn, `import vidattn` finds this file. The library then takes its place.
 if __name__ == "vidattn" or "vidattn" not in sys.modules:
     _load_library()
 elif (_loaded := Path(sys.modules["vidattn"].__file__).resolve()) != _LIBRARY:  # A second copy cannot register its ops.

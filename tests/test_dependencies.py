@@ -8,9 +8,10 @@ import tomllib
 import pytest
 
 from tests import ROOT
+from vidattn.core.versions import LOWEST
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image", "yaml": "pyyaml"}
+DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image", "yaml": "pyyaml", "_pytest": "pytest"}
 # The scripts in examples/ import each other by their bare names.
 OURS = {"vidattn", "benchmarks", "tests", *(path.stem for path in (ROOT / "examples").glob("*.py"))}
 WITH_TORCH = {"triton"}
@@ -40,7 +41,23 @@ def declared(extra=None):
 
 
 def test_the_package_declares_exactly_what_it_imports_but_for_triton():
-    assert declared() == imported("vidattn") - WITH_TORCH
+    assert declared("diffusers") == (imported("vidattn") | {"huggingface-hub"}) - WITH_TORCH  # That one is lazy.
+
+
+def test_diffusers_and_the_hub_are_an_extra_that_the_examples_include():
+    assert declared("diffusers") - declared() == {"diffusers", "huggingface-hub"} <= declared("examples")
+
+
+def test_the_extra_asks_for_the_versions_that_the_code_checks():
+    checked = {f"{name.replace('_', '-')}>={LOWEST[name]}" for name in ("diffusers", "huggingface_hub")}
+    assert checked <= set(PROJECT["optional-dependencies"]["diffusers"])
+    assert PROJECT["requires-python"] == f">={LOWEST['python']}"
+
+
+def test_comfyui_has_every_dependency_so_its_managers_are_asked_for_none():
+    assert declared() <= {"einops", "numpy", "pillow", "pydantic", "pyyaml", "safetensors", "torch", "tqdm"}
+    lines = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    assert all(line.startswith("#") for line in lines) and not (ROOT / "install.py").exists()
 
 
 @pytest.mark.parametrize(
@@ -55,8 +72,8 @@ def test_no_extra_asks_for_triton():
     assert [extra for extra in PROJECT["optional-dependencies"] if "triton" in declared(extra)] == []
 
 
-def test_each_dependency_has_a_lower_bound_that_make_can_pin():
-    assert all(re.fullmatch(r"[\w-]+>=[\d.]+", requirement) for requirement in PROJECT["dependencies"])
+def test_each_dependency_has_a_lower_bound_that_make_can_pin_but_pip_never_replaces_torch():
+    assert [each for each in PROJECT["dependencies"] if not re.fullmatch(r"[\w-]+>=[\d.]+", each)] == ["torch"]
 
 
 def test_the_examples_extra_has_what_released_pipelines_import_once_they_run():

@@ -1,4 +1,4 @@
-"""The package as pip installs it, used from outside the checkout. Nothing here needs a network."""
+"""The package as pip installs it and as ComfyUI loads it, from outside the checkout. Nothing here needs a network."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from vidattn.config.reader import presets
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
-SOURCES = ["pyproject.toml", "README.md", "LICENSE", ".gitignore", "configs", "vidattn"]
+SOURCES = ["__init__.py", "pyproject.toml", "README.md", "LICENSE", ".gitignore", "configs", "vidattn"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--disable-pip-version-check"]
 
 GENERATE = """
@@ -31,6 +31,71 @@ vidattn.apply(pipe, "bsa")
 sparse = tiny_pipelines.generate(pipe, arguments)
 assert sparse.isfinite().all() and not torch.allclose(sparse, stock, atol=1e-4, rtol=0)
 print(vidattn.__file__, *presets().values(), sep="\\n")
+"""
+
+WITHOUT_THE_EXTRA = """
+import sys
+sys.modules.update(diffusers=None, huggingface_hub=None, transformers=None, accelerate=None, peft=None)
+import pytest, torch
+"""
+
+OWN_MODEL = """
+from vidattn import *
+from vidattn.cli import main
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2)
+
+class Model(torch.nn.Sequential):
+    pass
+
+register_model(Model, layers=list, grid=lambda model, inputs: (4, 16, 16))
+model, x = Model(Layer()), torch.randn(1, 1024, 2, 16)
+stock, sparse = model(x), AttentionSchedule("bsa", layers=1)(x, x, x, layer=0, grid=(4, 16, 16))
+apply(model)
+set_step(model, 0, 2)
+assert torch.equal(model(x), stock)
+apply(model, "bsa")
+save(model, "saved")
+remove(model)
+assert torch.equal(model(x), stock)
+apply(model, "saved")
+assert torch.equal(model(x), sparse) and not torch.allclose(sparse, stock)
+
+with pytest.raises(ImportError, match=r"on the hub: this needs huggingface_hub .*\\[diffusers\\]"):
+    apply(model, "owner/name")
+with pytest.raises(SystemExit, match=r"error: this needs diffusers .*\\[diffusers\\]"):
+    main(["tune", "--model", "none", "--prompt", "none"])
+for command in ("list", "check auto", "schema", "bench bsa --grid 2x8x8 --heads 1 --head-size 16"):
+    main(command.split())
+"""
+
+# ComfyUI runs a folder's __init__.py under the folder's path as its name, and goes on if that raises.
+NODE = """
+import importlib.util, pathlib
+
+def load(folder):
+    spec = importlib.util.spec_from_file_location(folder.replace(".", "_x_"), f"{folder}/__init__.py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+folder, other = sys.argv[1:]
+path, version = sys.path.copy(), torch.__version__
+torch.__version__ = "2.10.0+cu128"
+with pytest.raises(ImportError, match=r"needs PyTorch 2.11 or later, and this is 2.10.0\\+cu128.* Upgrade PyTorch"):
+    load(folder)
+assert "vidattn" not in sys.modules and not hasattr(torch.ops.vidattn, "bsa")
+
+torch.__version__ = version
+node = load(folder).NODE_CLASS_MAPPINGS["ApplyVidattn"]
+assert "auto" in node.INPUT_TYPES()["required"]["preset"][0] and sys.path == path
+assert sys.modules["vidattn"].__file__ == f"{folder}/vidattn/__init__.py"
+
+import logging
+logging.basicConfig(stream=sys.stdout)
+assert load(other).NODE_CLASS_MAPPINGS["ApplyVidattn"] is node
 """
 
 
@@ -80,6 +145,26 @@ def test_a_wheel_runs_a_preset_in_a_pipeline(site, tmp_path):
     assert package == site / "vidattn/__init__.py"
     assert files == [site / "vidattn/presets" / f"{name}.yaml" for name in presets()]
     assert (site / "vidattn/py.typed").is_file()
+
+
+def test_the_wheel_holds_the_package_alone(site):
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "vidattn"}
+
+
+def test_a_model_of_your_own_and_the_commands_run_without_the_extra(site, tmp_path):
+    printed = run(sys.executable, "-c", WITHOUT_THE_EXTRA + OWN_MODEL, cwd=tmp_path, site=site)
+    assert "WanTransformer3DModel" in printed and "{type: bsa" in printed
+
+
+def test_the_folder_is_a_node_that_needs_no_extra_and_refuses_an_old_pytorch(source, tmp_path):
+    printed = run(sys.executable, "-c", WITHOUT_THE_EXTRA + NODE, source.resolve(), ROOT, cwd=tmp_path)
+    assert f"runs the vidattn in {source.resolve() / 'vidattn'}, which was imported first" in printed
+
+
+def test_beside_a_checkout_named_vidattn_the_import_gives_the_library(source, tmp_path):
+    (tmp_path / "vidattn").symlink_to(source)
+    printed = run(sys.executable, "-c", "import vidattn.compat; print(vidattn.compat.__file__)", cwd=tmp_path)
+    assert Path(printed.strip()) == source.resolve() / "vidattn/compat/__init__.py"
 
 
 def test_the_script_prints_the_published_schema(site, tmp_path):

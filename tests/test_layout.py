@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+import sys
 from importlib.util import resolve_name
 
 import pytest
@@ -93,6 +94,13 @@ def test_at_most_six_modules_are_loose():
 def test_few_files_are_loose_in_the_diffusers_host_and_the_tests():
     assert len(list((ROOT / "vidattn/diffusers").glob("*.py"))) <= 12
     assert len(list((ROOT / "tests").glob("*.py"))) <= 15
+
+
+def test_the_tests_are_not_imported_as_part_of_the_node():
+    assert __name__ == "tests.test_layout"
+    assert str(ROOT / "__init__.py") not in [
+        vars(module).get("__file__") for module in [*sys.modules.values()] if module
+    ]
 
 
 def test_no_test_module_imports_another():

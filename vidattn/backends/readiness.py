@@ -32,9 +32,14 @@ def fault(device: torch.device) -> str | None:
     return cause and f"vidattn cannot run its kernels on {device}: {cause}"
 
 
+def is_old_gpu(device: torch.device) -> bool:
+    """Tells whether the fault is the GPU itself, which no install can mend."""
+    return device.type == "cuda" and architecture_of(device) is None
+
+
 @functools.cache
 def _cause(device: torch.device) -> str | None:
-    if architecture_of(device) is None:
+    if is_old_gpu(device):
         return f"they need {MIN_GPU}, such as an RTX 30 or an A100. On this one, use the stock attention."
     try:
         import triton
@@ -48,9 +53,10 @@ def _cause(device: torch.device) -> str | None:
         with torch.cuda.device(device):
             probe.build()
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+        if "out of memory" in str(error):
             raise  # It may pass, so it must not be remembered.
-        remedy = _missing_tool() or f"Update the GPU's driver, and empty Triton's cache, {triton.knobs.cache.dir}."
+        cache = triton.knobs.cache.dir
+        remedy = _missing_tool() or f"Update the GPU's driver, and see that Triton can write its cache, {cache}."
         return f"Triton cannot compile. {remedy} Then restart Python. Triton said: {type(error).__name__}: {error}"
     return None
 

@@ -8,13 +8,15 @@ from typing import NoReturn
 
 import torch
 
+from vidattn.backends.readiness import KernelsUnavailable
+
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     """Exits with one line on an error that the user can mend."""
     try:
         yield
-    except (ValueError, OSError, ImportError, NotImplementedError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, ImportError, NotImplementedError, torch.OutOfMemoryError, KernelsUnavailable) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,8 +4,10 @@ import argparse
 
 import torch
 
+from vidattn.backends import readiness
 from vidattn.cli.flags import add_generation_flags, share
 from vidattn.config.describe import distinct_variants
+from vidattn.diffusers.extra import require
 from vidattn.tuning.candidates import DEFAULT_BUDGET, as_candidates
 
 
@@ -21,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Calibrates on one dense generation, and writes the fastest config within an error budget."""
+    require("diffusers")
     # These import diffusers, which takes seconds that the other commands are spared.
     from vidattn.cli import loading
     from vidattn.cli.keywords import call_keywords
@@ -31,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
     config, picture = output_paths(args.output)
     candidates = None if args.candidates is None else list(distinct_variants(args.candidates).values())
     as_candidates(candidates)
+    readiness.check(torch.device(loading.default_device()))
     if args.loader is None:
         call_keywords(loading.pipeline_class(args.model), args)  # For its refusals, before the weights are fetched.
     pipe = (args.loader or loading.load_pipeline)(args.model, args.offload)

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from diffusers import DiffusionPipeline
 from torch import nn
 
 from vidattn.config.reader import Source
 from vidattn.config.rules import load
 from vidattn.config.saved import CONFIG
 from vidattn.config.types import TRANSFORMERS, Config
+from vidattn.diffusers.extra import is_a, require
 from vidattn.diffusers.forward.hooks import install, installation_of, is_awaited
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.models import nabla
@@ -53,8 +53,12 @@ def apply(
     Raises:
         ConfigError: the config is wrong, names a layer that the model lacks, or has no use for a dial.
         ValueError: the model is not supported, the weights do not fit, or they do not tell their config.
+        RuntimeError: the model is on a GPU for which the config's kernels cannot be built.
+        ImportError: the model or the config needs the extra `diffusers`, which is missing or too old.
     """
     transformers = transformers_of(model)
+    if any(is_a(each, "diffusers.ModelMixin") for each in transformers):
+        require("diffusers")
     if not transformers:
         raise ValueError(
             f"{type(model).__name__} is not supported: it has no transformer loaded. "
@@ -192,7 +196,7 @@ def transformers_of(model: object) -> list[nn.Module]:
     """Returns the transformers of a pipeline, or the model itself, each once and unwrapped."""
     if isinstance(model, nn.Module):
         parts: list[object] = [model]
-    elif isinstance(model, DiffusionPipeline) or any(hasattr(model, name) for name in TRANSFORMERS):
+    elif is_a(model, "diffusers.DiffusionPipeline") or any(hasattr(model, name) for name in TRANSFORMERS):
         parts = [getattr(model, name, None) for name in TRANSFORMERS]
     elif _inside(model):
         parts = [model]

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vidattn.backends import readiness
 from vidattn.config.types import FIRST_STEP, Config
 from vidattn.core.context import Context
 from vidattn.core.grid import Grid, as_grid
 from vidattn.core.runs import Step
 from vidattn.core.torch_internals import outside_transforms
+from vidattn.diffusers import kernels
 from vidattn.diffusers.forward.backend import is_plain_dense, on_chosen_backend
 from vidattn.diffusers.forward.state import Forward, LayerState, grid_as_shape
 from vidattn.diffusers.models import nabla
@@ -24,7 +26,7 @@ from vidattn.diffusers.models.layers import has_processor
 from vidattn.diffusers.models.quirks import NO_QUIRKS, Quirks
 from vidattn.diffusers.ranks import ContextParallel, context_parallel_of
 from vidattn.diffusers.steps.tracker import NoScheduler, Progress, StepTracker, UnknownStep
-from vidattn.diffusers.weights.variants import variants_for
+from vidattn.diffusers.weights.variants import device_of, variants_for
 from vidattn.recording import is_measuring, is_open
 from vidattn.recording.entries import Site
 from vidattn.schedule import Choice, LayerSchedule
@@ -57,6 +59,8 @@ class Installation:
         self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self.tracker: StepTracker = StepTracker(model, pipeline, previous.tracker if previous else None)
         self._context_parallel(model)  # For its refusals.
+        self.may_launch = kernels.may_launch(self.variants)
+        kernels.check_at_apply(self.variants, device_of(self.layers[0]))
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Returns a forward's arguments by name, with the defaults."""
@@ -113,7 +117,10 @@ class Installation:
         if self.quirks.nabla and (params := inputs.get(nabla.ARGUMENT)) is not None:
             choices = nabla.on_own_attention(choices, params, grid)
         tensors = (x for x in (inputs.get("hidden_states"), *inputs.values()) if isinstance(x, Tensor))
-        shape = grid_as_shape(grid, next((x.device for x in tensors), torch.device("cpu")))
+        device = next((x.device for x in tensors), torch.device("cpu"))
+        shape, fuses = grid_as_shape(grid, device), self.config.fuse_norm_rope and readiness.fault(device) is None
+        if self.may_launch:  # The model may have moved since `apply`, and only now is the video's size known.
+            choices = kernels.runnable(choices, self.variants, grid.tokens, device)
         causal_frames = 1 if self.quirks.causal_frames is None else model.config[self.quirks.causal_frames]
         if parallel is None or parallel.ring is None:  # A ring needs LSEs, which only our kernels give.
             choices = tuple(map(on_chosen_backend, choices, self.layers))
@@ -122,7 +129,7 @@ class Installation:
         tokens, states = grid.tokens, {}
         for layer, choice in zip(self.layers, choices, strict=True):
             stock_below = _stock_below(choice, tokens) if unseen else 0
-            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, self.config.fuse_norm_rope)
+            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, fuses)
         step = progress and progress.step
         site = functools.partial(_site, self.variants, self.numbers, step, step_known and step != FIRST_STEP)
         latents = (

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-from diffusers.hooks import HookRegistry
-from diffusers.models import attention_dispatch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from vidattn.config.tensor_files import read_tensor
+from vidattn.diffusers.extra import LazyModule, is_a
+
+diffusers, attention_dispatch = LazyModule("diffusers"), LazyModule("diffusers.models.attention_dispatch")
 
 ACTIVE_BACKEND = "active"  # Stands for whichever back end diffusers' dispatcher picks by itself.
 
@@ -40,7 +40,7 @@ def _required(owner: object, name: str, feature: str) -> Any:
 
 def _hooks(module: nn.Module) -> dict[str, Any]:
     """Returns diffusers' hooks on a module, by name."""
-    return next((value.hooks for value in vars(module).values() if isinstance(value, HookRegistry)), {})
+    return next((value.hooks for value in vars(module).values() if is_a(value, "diffusers.hooks.HookRegistry")), {})
 
 
 def _of_stock(name: str) -> property:
@@ -115,7 +115,7 @@ def has_cache(model: nn.Module) -> bool:
 
 
 def _parallel_config_of(model: nn.Module) -> Any:
-    return next((value for value in vars(model).values() if isinstance(value, diffusers.ParallelConfig)), None)
+    return next((value for value in vars(model).values() if is_a(value, "diffusers.ParallelConfig")), None)
 
 
 def context_parallel_config(model: nn.Module) -> Any:
@@ -152,19 +152,21 @@ def meshes(config: Any) -> tuple[DeviceMesh, DeviceMesh, DeviceMesh]:
 
 def execution_device(pipe: Any) -> torch.device:
     """Returns the device that a pipeline computes on, which under offloading is not where its weights rest."""
-    if isinstance(pipe, diffusers.DiffusionPipeline):
+    if is_a(pipe, "diffusers.DiffusionPipeline"):
         return torch.device(_required(pipe, "_execution_device", "tuning"))
     return torch.device(getattr(pipe, "_execution_device", "cpu"))
 
 
-def loaded_from(model: nn.Module) -> str | None:
+def loaded_from(model: Any) -> str | None:
     """Returns the folder or the hub name that `from_pretrained` was given for a model."""
-    source = model.config.get("_name_or_path") if isinstance(model, diffusers.ModelMixin) else None
+    source = model.config.get("_name_or_path") if is_a(model, "diffusers.ModelMixin") else None
     return str(source) if source else None
 
 
-def check_origin_is_noted() -> None:
+def check_origin_is_noted(model: nn.Module) -> None:
     """Refuses a diffusers in which `loaded_from` would take every model for one that came from no file."""
+    if not is_a(model, "diffusers.ModelMixin"):
+        return
     if "_name_or_path" not in getattr(diffusers.ModelMixin, "_automatically_saved_args", ["_name_or_path"]):
         raise _changed("finding a model's files, when apply is given no config or no weights", "_name_or_path")
 

@@ -2,7 +2,6 @@
 
 import functools
 
-from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -23,6 +22,8 @@ class OnBackend(Dense):
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, grouped: bool) -> Tensor:
         if self.backend is not None:
+            from diffusers.models.attention_dispatch import dispatch_attention_fn
+
             backend = None if self.backend == ACTIVE_BACKEND else self.backend
             return dispatch_attention_fn(q, k, v, mask, scale=scale, enable_gqa=grouped, backend=backend)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

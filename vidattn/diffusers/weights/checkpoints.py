@@ -6,15 +6,15 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from vidattn.config.errors import ConfigError, error_at, excerpt, show
 from vidattn.config.reader import Source, presets
 from vidattn.config.saved import CONFIG, WEIGHTS
 from vidattn.config.tensor_files import PICKLES, Tensors, naming_errors, read_file, read_tensor
+from vidattn.diffusers.extra import require
 
 Location = str | os.PathLike[str]
 
@@ -53,13 +53,19 @@ def is_hub_name(source: object) -> bool:
     return not os.path.lexists(source) and not source.lower().endswith((".yaml", ".yml", ".safetensors", *PICKLES))
 
 
+def snapshot_download(repo_id: str, **options: Any) -> str:
+    return require("huggingface_hub").snapshot_download(repo_id, **options)
+
+
 def folder_with(source: Location | Snapshot, *files: str) -> Path:
     """Returns `source` as a path. For the hub, it is a folder with those of `files` that the repository has."""
     if not isinstance(source, Snapshot) and not is_hub_name(source):
         return Path(os.path.expanduser(source))
     pinned = {"revision": source.revision, "cache_dir": source.cache_dir} if isinstance(source, Snapshot) else {}
     try:
-        return Path(snapshot_download(str(source), allow_patterns=list(files), **pinned))  # type: ignore[call-overload]
+        return Path(snapshot_download(str(source), allow_patterns=list(files), **pinned))
+    except ImportError as error:
+        raise ImportError(f"{show(str(source))} is no local path, so it is looked for on the hub: {error}") from error
     except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
         raise ValueError(
             f"{show(str(source))} is no local path, and could not be fetched from the hub: {excerpt(str(error))}"

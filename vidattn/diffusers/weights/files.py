@@ -186,7 +186,7 @@ class Files:
     @functools.cached_property
     def _trained_origin(self) -> tuple[Path | None, Checkpoint] | None:
         """Returns the saved folder that came with the model and the tensors in its own files, unless it has neither."""
-        internals.check_origin_is_noted()
+        internals.check_origin_is_noted(self.model)
         found = {}  # by their files. Revisions in a cache link to the same ones where they have not changed.
         for file in self.origins:
             folder, checkpoint = saved_folder_of(file.parent), self._model_checkpoint(file)

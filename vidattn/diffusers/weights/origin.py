@@ -6,16 +6,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import huggingface_hub
 import torch
 from torch import nn
 
 from vidattn.config.saved import CONFIG, WEIGHTS
 from vidattn.config.types import TRANSFORMERS
 from vidattn.diffusers import internals
+from vidattn.diffusers.extra import LazyModule
 from vidattn.diffusers.weights.checkpoints import Snapshot, folder_with, is_hub_name, model_files, read_model
 from vidattn.diffusers.weights.published import plain_name
 from vidattn.diffusers.weights.values import StockSample, stock_sample
+
+huggingface_hub = LazyModule("huggingface_hub")
 
 _MIN_LIKENESS = 0.5  # the cosine of a model's weights and a file's. Training leaves it near 1, and others' is near 0.
 
