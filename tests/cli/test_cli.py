@@ -119,6 +119,7 @@ CHANGED = [
     {"type": "radial", "band": 0.2, "chunk": [2, 4, 8]},
     {"type": "nabla", "cdf_threshold": 0.3, "window": [1, 1, 1], "chunk": [2, 4, 8], "precision": "8bit"},
     {"type": "sla", "head_dim": 16, "sparsity": 0.6, "block": 64, "key_block": 128, "precision": "8bit"},
+    {"type": "sla", "head_dim": 16, "linear": False},
     {"type": "vsa", "dim": 16, "heads": 1, "head_dim": 16, "sparsity": 0.6, "chunk": [2, 4, 8], "bias": False},
     {"type": "vsa", "dim": 16, "heads": 1, "head_dim": 16, "precision": "8bit"},
 ]
