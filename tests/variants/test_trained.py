@@ -165,6 +165,15 @@ def test_sla_refuses_a_scale_that_is_not_positive(scale):
         build("sla").to(ANYWHERE)(*inputs(ANYWHERE, 150, size=16), scale=scale)
 
 
+def test_sla_without_its_linear_branch_is_its_sparse_attention_and_has_no_weights():
+    grid, (q, k, v) = Grid(4, 6, 7, start=3), inputs(ANYWHERE, 175, size=16)
+    layer = vidattn.build({"type": "sla", "linear": False, **SMALL["sla"]})
+    whole = sla_oracle(q, k, (grid, grid), torch.ones_like(k[:, :, 0, 0], dtype=torch.bool), 0.25, **SMALL["sla"])
+    sparse = lambda q, k, v: whole(q, k, v, q.new_zeros(16, 16), q.new_zeros(16))  # noqa: E731
+    assert_matches(partial(layer, grid=grid), sparse, [q, k, v])
+    assert not layer.state_dict()
+
+
 @each_name
 def test_no_grid_is_one_row(name):
     tensors = inputs(ANYWHERE, 150, size=16)
@@ -286,6 +295,7 @@ def test_a_large_grid_with_no_host_sync(name):
         ({"type": "vsa", "dim": 8, "heads": 2}, "'head_dim' is missing"),
         ({"type": "vsa", "dim": 0, "heads": 2, "head_dim": 16}, "dim must be at least 1"),
         ({"type": "vsa", "dim": 8, "heads": 2, "head_dim": 16, "sparsity": 80}, "sparsity must be a share"),
+        ({"type": "sla"}, "head_dim is missing"),
         ({"type": "sla", "head_dim": 16, "key_block": 48}, "key_block must be 16, 32"),
         ({"type": "sla", "head_dim": 16, "block": 32, "precision": "8bit"}, "at least 64"),
         ({"type": "nabla", "window": [3, 0, 3]}, "window must be at least 1"),

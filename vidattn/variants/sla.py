@@ -21,25 +21,34 @@ class SparseLinear(Attention):
     """Each run of queries attends to its best runs of keys, and a learned layer adds linear attention over all keys.
 
     Args:
-        head_dim: the head size of v.
+        head_dim: the head size of v. Only the linear attention needs it.
         sparsity: the share of key blocks to skip. The number kept is rounded down.
         block: the queries in a block.
         key_block: the keys in a block.
         precision: as for `bsa`. It applies to the sparse attention alone.
+        linear: False leaves out the linear attention and its weights, as the LoRAs that were distilled with SLA do.
     """
 
     def __init__(
-        self, head_dim: int, sparsity: float = 0.9, block: int = 128, key_block: int = 64, precision: Precision = None
+        self,
+        head_dim: int | None = None,
+        sparsity: float = 0.9,
+        block: int = 128,
+        key_block: int = 64,
+        precision: Precision = None,
+        linear: bool = True,
     ) -> None:
         super().__init__()
-        self.head_dim = as_count("head_dim", head_dim)
+        if linear and head_dim is None:
+            raise TypeError("head_dim is missing: the linear attention needs the head size of v")
+        self.head_dim = as_count("head_dim", head_dim) if linear else 0
         self.selection = Selection.of(as_share("sparsity", sparsity), None)
         self.block, self.key_block = as_block_size("block", block), as_block_size("key_block", key_block)
         self.precision = as_precision(precision, self.block, self.key_block)
-        self.proj_l = zero_linear(self.head_dim, self.head_dim)
+        self.proj_l = zero_linear(self.head_dim, self.head_dim) if linear else None
 
     def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
-        if inputs.v.shape[3] != self.head_dim:
+        if self.proj_l is not None and inputs.v.shape[3] != self.head_dim:
             raise ValueError(
                 f"sla was built with head_dim {self.head_dim}, got a head size of {inputs.v.shape[3]} in v"
             )
@@ -47,6 +56,8 @@ class SparseLinear(Attention):
             raise ValueError(f"sla needs a scale above 0, as it ranks blocks by their unscaled scores, got {scale}")
         rows, chunks = (_as_row(grids[0]), _as_row(grids[1])), ((1, 1, self.block), (1, 1, self.key_block))
         sparse = block_sparse_attention(inputs, rows, chunks, self.selection, scale, precision=self.precision)
+        if self.proj_l is None:
+            return sparse
         with without_autocast(sparse):
             totals, means = _by_feature(inputs)
         # A row's linear attention is a weighted mean of these few, so projecting them projects it.
@@ -58,7 +69,7 @@ class SparseLinear(Attention):
         check_precision(self.precision, *inputs[:3])
 
     def extra_repr(self) -> str:
-        sizes = f"block={self.block}, key_block={self.key_block}"
+        sizes = f"block={self.block}, key_block={self.key_block}" + ", linear=False" * (self.proj_l is None)
         return f"sparsity={self.selection.sparsity}, {sizes}, precision={self.precision}"
 
 
