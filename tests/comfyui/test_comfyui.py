@@ -4,17 +4,16 @@ import gc
 import importlib
 import inspect
 import itertools
-import logging
 import runpy
 import sys
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import vidattn
+from tests.comfyui.nodes import Node, config_of, patched, warnings_in
 from tests.helpers.comfyui_host import (
     DIM,
     GRID,
@@ -34,39 +33,12 @@ from tests.helpers.comfyui_host import (
 from tests.helpers.sharing import watched
 from vidattn import ConfigError
 from vidattn.cli import commands
-from vidattn.comfyui import NODE_CLASS_MAPPINGS, patch
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
 from vidattn.config.writer import config_text
-from vidattn.core.context import CURRENT
 from vidattn.variants.registry import VARIANTS
 
 pytestmark = pytest.mark.no_gpu
-
-Node = NODE_CLASS_MAPPINGS["ApplyVidattn"]
-
-
-def patched(model, config="", **inputs):
-    (result,) = getattr(Node(), Node.FUNCTION)(model=model, config=config, **inputs)
-    return result
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Registers `spy`, which is exact attention that notes its calls."""
-    noted = []
-
-    class Spy(vidattn.Attention):
-        def __init__(self, tag: int = 0):
-            super().__init__()
-            self.tag = tag
-
-        def forward(self, q, k, v, *, grid=None, key_grid=None, key_mask=None, scale=None):
-            noted.append(SimpleNamespace(tag=self.tag, grid=grid, key_mask=key_mask, run=CURRENT.context.run))
-            return vidattn.attention(q, k, v, key_mask=key_mask, scale=scale)
-
-    monkeypatch.setitem(VARIANTS, "spy", Spy)
-    return noted
 
 
 def tags(calls):
@@ -77,10 +49,6 @@ def tagged(*selectors):
     """Returns a config in which the nth selector has the tag n + 1."""
     rules = (f"{{{selector}, attention: {{type: spy, tag: {n + 1}}}}}" for n, selector in enumerate(selectors))
     return f"attention: spy\noverrides: [{', '.join(rules)}]"
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 
 
 def with_keywords(model, **keywords):
@@ -283,7 +251,7 @@ def test_rules_with_layers_are_left_out_if_blocks_have_no_number(caplog):
         Patcher(Unknown(lists=("stages",))), "attention: cluster\noverrides: [{layers: 0, attention: dense}]"
     )
     with vidattn.record() as recorded:
-        model.sample()
+        model.sample(passes=[{"grid_sizes": GRID[:3]}])
     assert [(call.kernel, call.queries) for call in recorded] == [("pytorch", GRID.tokens)] * LAYERS
     (warning,) = warnings_in(caplog)
     assert "leaves out the rules with `layers`" in warning
@@ -297,12 +265,12 @@ def test_an_unknown_model_is_left_alone_if_its_text_is_as_long_as_its_video(capl
 
 
 @pytest.mark.parametrize(("keys", "inputs"), [(False, {}), (True, {"before": 3})])
-def test_a_variant_that_needs_an_unknown_grid_is_left_out(caplog, keys, inputs):
+@pytest.mark.parametrize("config", ["{type: tile, window: 1x1x1, chunk: 1x4x4}", "{preset: auto, min_tokens: 0}"])
+def test_nothing_is_skipped_where_the_video_is_unknown(caplog, keys, inputs, config):
     model = Patcher(Unknown(keys))
-    config = "{type: tile, window: 1x1x1, chunk: 1x4x4}"
     assert torch.equal(patched(model, config).sample(**inputs), model.sample(**inputs))
     (warning,) = warnings_in(caplog)
-    assert "needs the video's grid, which is unknown in Unknown" in warning
+    assert "calls of Unknown, as it cannot tell their video" in warning
 
 
 # State
@@ -343,43 +311,6 @@ def test_the_original_stays_unpatched_even_after_an_error(calls):
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.model.modules())
 
 
-# Other nodes
-
-
-def counting(model, seen):
-    """Returns a clone with an override that notes each call's keys and passes it to the host."""
-
-    def override(func, q, k, *args, **kwargs):
-        seen.append(k.shape[1])
-        return func(q, k, *args, **kwargs)
-
-    model = model.clone()
-    model.model_options["transformer_options"][OVERRIDE] = override
-    return model
-
-
-def test_an_earlier_override_gets_dense_layers_and_all_that_is_declined(calls):
-    seen = []
-    with vidattn.record() as recorded:
-        patched(counting(Patcher(), seen), "attention: spy\noverrides: [{layers: 1, attention: dense}]").sample()
-    assert seen == [5, 5, GRID.tokens, 5, 5]
-    assert [call.kernel for call in recorded] == ["pytorch", "sdpa", "pytorch"]
-
-
-@pytest.mark.parametrize(("precision", "passed_on"), [("auto", LAYERS), ("8bit", 0)])
-def test_dense_stays_with_the_host_unless_it_runs_in_eight_bits(precision, passed_on):
-    seen = []
-    patched(counting(Patcher(), seen), f"{{type: dense, precision: {precision}}}").sample()
-    assert seen.count(GRID.tokens) == passed_on
-
-
-def test_a_later_override_that_drops_ours_is_reported(calls, caplog):
-    counting(patched(Patcher(), "type: spy"), []).sample(schedule(2))
-    (warning,) = warnings_in(caplog)
-    assert "put it before this one" in warning
-    assert not calls
-
-
 def test_the_later_of_two_nodes_wins_and_survives_a_clone(calls):
     first = patched(Patcher(), "{type: spy, tag: 1}")
     patched(first, "attention: {type: spy, tag: 2}\noverrides: [{layers: 0, attention: dense}]").clone().sample()
@@ -391,18 +322,6 @@ def test_a_call_outside_the_models_forward_is_left_to_the_host(calls):
     options, x = patched(Patcher(), "type: spy").model_options["transformer_options"], torch.randn(1, 64, DIM)
     assert torch.equal(attention(x, x, x, HEADS, transformer_options=options), host_attention(x, x, x, HEADS))
     assert not calls
-
-
-def test_each_thing_is_logged_once(calls, caplog):
-    caplog.set_level(logging.INFO, "vidattn")
-    model = patched(Patcher(), "attention: spy\noverrides: [{steps: {first: 1}, attention: dense}]")
-    model.sample(schedule(3)), model.sample(schedule(3))
-    assert caplog.messages == [
-        "vidattn follows a sampler that starts at step 0 of 3, counted from 0.",
-        "vidattn leaves to ComfyUI cross-attention, and all else but the video's self-attention.",
-        "vidattn runs {type: dense} on 64 tokens, with ComfyUI's own attention.",
-        "vidattn runs {type: spy, tag: 0} on 64 tokens, with a video of 2x4x8 from token 0.",
-    ]
 
 
 # The node's inputs
@@ -420,7 +339,6 @@ def test_the_inputs_are_those_of_the_function():
 
 
 @pytest.mark.parametrize("preset", Node.INPUT_TYPES()["required"]["preset"][0])
-@pytest.mark.filterwarnings("ignore:softpick")
 def test_each_preset_on_offer_runs(caplog, preset):
     with vidattn.record() as recorded:
         assert patched(Patcher(), " \n", preset=preset).sample().isfinite().all()
@@ -467,8 +385,9 @@ def test_a_variant_that_needs_more_than_q_k_and_v_is_refused_by_name(monkeypatch
 
 @pytest.mark.parametrize("name", ["vsa", "sla"])
 def test_the_variants_with_published_weights_are_refused(name):
-    with pytest.raises(ConfigError, match=f"{name} cannot run in ComfyUI"):
+    with pytest.raises(ConfigError, match=f"{name} cannot run in ComfyUI") as refusal:
         patched(Patcher(), f"type: {name}")
+    assert ("sla-lora" in str(refusal.value)) == (name == "sla")
 
 
 # Installing
@@ -517,16 +436,6 @@ def test_a_recording_has_each_calls_layer_and_step():
     assert {0, 1} <= {call.layer for call in recorded}
 
 
-def test_without_triton_the_calls_are_left_to_the_host(caplog, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name, *_: None)
-    on_a_gpu = patch._kernels_lack.__wrapped__(torch.device("cuda"))
-    monkeypatch.undo()
-    monkeypatch.setattr(patch, "_kernels_lack", lambda device: on_a_gpu)
-    with vidattn.record() as recorded:
-        patched(Patcher(), "{type: cluster}").sample(schedule(2))
-    assert not recorded and "the kernels need Triton" in caplog.text
-
-
 # Guidance
 
 
@@ -556,5 +465,4 @@ def test_equal_halves_of_a_batch_share(sampler, monkeypatch, caplog):
 
 def test_the_tooltip_s_example_keeps_all_else_about_auto():
     example = Node.INPUT_TYPES()["optional"]["config"][1]["tooltip"].partition("such as ")[2].partition(". ")[0]
-    (patch,) = {wrapper.__self__ for wrappers in patched(Patcher(), example).wrappers.values() for wrapper in wrappers}
-    assert config_text(patch.config) == config_text(load("auto", sparsity=0.8))
+    assert config_of(patched(Patcher(), example)) == config_text(load("auto", sparsity=0.8))

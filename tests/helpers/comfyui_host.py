@@ -1,4 +1,4 @@
-"""A stand-in for ComfyUI's models and sampler, which keeps the contract listed in docs/comfyui.md."""
+"""A stand-in for ComfyUI's models and sampler, which behaves as the source of version 0.45 reads."""
 
 import copy
 import functools
@@ -24,22 +24,29 @@ def host_attention(q, k, v, heads, mask=None, skip_reshape=False, skip_output_re
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
-def attention(*args, **kwargs):
-    override = kwargs["transformer_options"].get(OVERRIDE)
-    return override(host_attention, *args, **kwargs) if override else host_attention(*args, **kwargs)
+def attention(*args, preferred_attention=None, **kwargs):
+    """An override gets plain tensors, and is not told of the attention that a checkpoint prefers."""
+    if override := kwargs["transformer_options"].get(OVERRIDE):
+        return override(host_attention, *args, _inside_attn_wrapper=True, **kwargs)
+    return (getattr(preferred_attention, "function", None) or host_attention)(*args, **kwargs)
 
 
 class Attend(nn.Module):
     def __init__(self):
         super().__init__()
         self.qkv, self.keywords, self.kv_heads = nn.Linear(DIM, 3 * DIM), {}, HEADS
+        self.comfy_attention = SimpleNamespace(function=None)
+
+    def attend(self, q, k, v, options, heads=HEADS, **keywords):
+        keywords |= self.keywords | {"preferred_attention": self.comfy_attention}
+        return attention(q, k, v, heads=heads, transformer_options=options, **keywords)
 
     def forward(self, x, context, options):
         q, (_, k, v) = self.qkv(x)[..., :DIM], self.qkv(context).chunk(3, -1)
         k, v = (each[..., : DIM // HEADS * self.kv_heads] for each in (k, v))
         if self.keywords.get("skip_reshape"):
             q, k, v = (each.unflatten(2, (-1, DIM // HEADS)).transpose(1, 2) for each in (q, k, v))
-        out = attention(q, k, v, heads=HEADS, transformer_options=options, **self.keywords)
+        out = self.attend(q, k, v, options)
         return x + (out.transpose(1, 2).flatten(2) if self.keywords.get("skip_output_reshape") else out)
 
 
@@ -105,15 +112,19 @@ def schedule(steps):
 
 
 class Patcher:
-    """Clones share the model, and each has its own options and wrappers."""
+    """Clones share the model, and each has its own options, wrappers and callbacks."""
+
+    load_device = torch.device("cpu")
 
     def __init__(self, model=None):
         self.model, self.model_options, self.wrappers = model or WanModel(), {"transformer_options": {}}, {}
+        self.before_each_step = []
 
     def clone(self):
         other = Patcher(self.model)
         other.model_options = copy.deepcopy(self.model_options)
         other.wrappers = {key: list(wrappers) for key, wrappers in self.wrappers.items()}
+        other.before_each_step = list(self.before_each_step)
         return other
 
     def get_model_object(self, name):
@@ -148,7 +159,11 @@ class Patcher:
 
         def run(noise, latent_image, sampler, sigmas):
             options = guider.model_options["transformer_options"]
-            levels = at or sigmas[:-1].tolist()
-            return torch.stack([self.forward(sigma, options | own, **inputs) for sigma in levels for own in passes])
+            outputs = []
+            for sigma in at or sigmas[:-1].tolist():
+                for callback in self.before_each_step:
+                    callback(options)
+                outputs += [self.forward(sigma, options | own, **inputs) for own in passes]
+            return torch.stack(outputs)
 
         return self.wrapped("outer_sample", run, guider)(None, None, None, schedule(1) if sigmas is None else sigmas)

@@ -30,6 +30,7 @@ class AttentionCall:
         skip_reshape: bool = False,
         skip_output_reshape: bool = False,
         scale: float | None = None,
+        low_precision_attention: bool = True,
         **others: Any,
     ) -> None:
         if unknown := sorted(name for name, value in others.items() if name not in _HARMLESS and value is not None):
@@ -41,8 +42,6 @@ class AttentionCall:
         else:
             size = q.shape[2] // heads
             q, k, v = (x.unflatten(2, (-1, size)) for x in (q, k, v))
-        if q.shape[1] != k.shape[1]:
-            raise Declined("calls with more or fewer keys than queries, which are not self-attention")
         if needs_gradient(q, k, v):
             raise Declined("calls that need a gradient, as the node is for sampling")
         try:
@@ -50,6 +49,7 @@ class AttentionCall:
         except (TypeError, ValueError) as error:
             raise Declined(f"calls that the kernels cannot take: {error}") from None
         self.mask, self.scale, self.heads_first = mask, scale, skip_output_reshape
+        self.allows_eight_bits = low_precision_attention
 
     def result(self, out: Tensor) -> Tensor:
         """Returns a variant's output in the layout that the caller asked for."""

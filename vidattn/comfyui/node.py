@@ -1,7 +1,7 @@
 """The node: its inputs, and the config that they give."""
 
 import functools
-import warnings
+import logging
 from typing import Any
 
 from vidattn.comfyui.patch import Patch
@@ -13,49 +13,82 @@ from vidattn.config.rules import as_config, load
 from vidattn.config.types import TRANSFORMERS, Config, Rule
 
 DEFAULT_PRESET = "auto"
+OWN = -1  # A number input cannot be empty, so this value of a dial keeps the preset's own.
+
+# These ruin a video on stock weights, so the list leaves them out. Saved workflows may still name them.
+_FOR_OWN_WEIGHTS = "longcat", "softpick"
+
+_TOOLTIPS = {
+    "model": "A video model. The order of this node among LoRAs and attention nodes does not matter.",
+    "preset": "auto suits any model, and fast skips more. sla-lora needs its own weights: a LoRA distilled with SLA.",
+    "config": "Optional. YAML text, such as {preset: auto, sparsity: 80%}. It replaces the preset above.",
+    "transformer": "Only for a config whose rules name a transformer. Wan 2.2's low-noise expert is transformer_2.",
+    "sparsity": "The share of keys that the late steps skip, from 0 to 1. Higher is faster, and lower is closer to "
+    "dense attention. -1 keeps the preset's own, which is 0.86 in auto.",
+    "max_error": "For the preset bounded: the relative error that each head may have, such as 0.03. Higher is faster. "
+    "-1 keeps the preset's own.",
+    "min_tokens": "Videos with fewer tokens keep ComfyUI's attention. With 0, none does. -1 keeps the preset's rule, "
+    "by which auto starts at 10,000.",
+}
 
 
 class ApplyVidattn:
-    """Takes a model and a preset or YAML text, and returns a patched copy of the model."""
+    """Takes a model, a preset or YAML text, and dials, and returns a patched copy of the model."""
 
     CATEGORY = "advanced/model"
-    DESCRIPTION = "Runs the model's self-attention with vidattn. The console says what runs, and what does not."
+    DESCRIPTION = "Runs a video model's self-attention with vidattn. After a run, the console says what was skipped."
     FUNCTION = "apply"
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
-        """Describes the inputs to ComfyUI."""
-        preset = {"default": DEFAULT_PRESET, "tooltip": "Used if config is empty."}
-        config = {
-            "default": "",
-            "multiline": True,
-            "dynamicPrompts": False,  # Or the browser would take the braces of YAML for a choice of words.
-            "tooltip": "A config as YAML text, such as {preset: auto, sparsity: 80%}. It replaces the preset above.",
+        """Describes the inputs to ComfyUI. Saved workflows hold values by position, so new inputs go last."""
+        share = {"default": OWN, "min": OWN, "max": 1, "step": 0.01, "round": 0.0001}
+        required = {"model": ("MODEL", {}), "preset": (list(_offered_presets()), {"default": DEFAULT_PRESET})}
+        optional = {
+            # With dynamic prompts, the browser would take the braces of YAML for a choice of words.
+            "config": ("STRING", {"default": "", "multiline": True, "dynamicPrompts": False}),
+            "transformer": (list(TRANSFORMERS), {"default": TRANSFORMERS[0]}),
+            "sparsity": ("FLOAT", share),
+            "max_error": ("FLOAT", share | {"step": 0.001}),
+            "min_tokens": ("INT", {"default": OWN, "min": OWN, "max": 2**31 - 1}),
         }
-        transformer = {
-            "default": TRANSFORMERS[0],
-            "tooltip": "Only for rules that name a transformer. Wan 2.2's low-noise expert is transformer_2.",
-        }
-        return {
-            "required": {"model": ("MODEL",), "preset": (list(_usable_presets()), preset)},
-            "optional": {"config": ("STRING", config), "transformer": (list(TRANSFORMERS), transformer)},
-        }
+        return {"required": _with_tooltips(required), "optional": _with_tooltips(optional)}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, preset: str | None) -> bool | str:
+        """Checks the preset in ComfyUI's place, which would refuse one that the list leaves out. A link is None."""
+        return True if preset is None else _fault_of_preset(preset) or True
 
     def apply(
-        self, model: Any, preset: str = DEFAULT_PRESET, config: str = "", transformer: str = TRANSFORMERS[0]
+        self,
+        model: Any,
+        preset: str = DEFAULT_PRESET,
+        config: str = "",
+        transformer: str = TRANSFORMERS[0],
+        sparsity: float = OWN,
+        max_error: float = OWN,
+        min_tokens: int = OWN,
     ) -> tuple[Any]:
         """Returns a clone of the model with the config in it. A wrong config raises before anything is cloned."""
         if not isinstance(config, str):
             raise TypeError(f"config must be YAML text, got {show(config)}")
         if transformer not in TRANSFORMERS:
             raise ValueError(f"transformer must be one of {', '.join(TRANSFORMERS)}, got {show(transformer)}")
-        rules = (_from_text(config) if config.strip() else _from_preset(preset)).for_transformer(transformer)
+        dials = {"sparsity": sparsity, "max_error": max_error, "min_tokens": min_tokens}
+        turned = {name: value for name, value in dials.items() if not (isinstance(value, int | float) and value < 0)}
+        source = _from_text(config) if config.strip() else _from_preset(preset)
+        rules = load(source, **turned).for_transformer(transformer)
         for rule in rules.rules:
             if _needs_the_layer(rule):
                 cause = f"{rule.type} cannot run in ComfyUI: it needs weights of its own or its layer's input."
-                raise (rule.place / "type").error(f"{cause} Use it through diffusers.")
+                remedy = " For a LoRA distilled with SLA, choose the preset sla-lora." * (rule.type == "sla")
+                raise (rule.place / "type").error(f"{cause} Use it through diffusers.{remedy}")
         return (Patch(model, rules).applied_to(model.clone()),)
+
+
+def _with_tooltips(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: (kind, options | {"tooltip": _TOOLTIPS[name]}) for name, (kind, options) in inputs.items()}
 
 
 def _from_text(text: str) -> Config:
@@ -73,16 +106,24 @@ def _from_text(text: str) -> Config:
 
 def _from_preset(name: str) -> Config:
     """Reads a preset, and nothing else that has that name."""
-    if name not in presets():
-        raise error_at("preset", None, f"unknown preset {show(name)}. {suggest(name, _usable_presets(), 'presets')}")
+    if (fault := _fault_of_preset(name)) is not None:
+        raise error_at("preset", None, fault)
+    if name in _FOR_OWN_WEIGHTS:
+        logging.getLogger("vidattn").warning(f"vidattn's preset {name} needs its own weights, and ruins other models.")
     return load(presets()[name])
 
 
+def _fault_of_preset(name: object) -> str | None:
+    if isinstance(name, str) and name in presets():
+        return None
+    return f"unknown preset {show(name)}. {suggest(name, _offered_presets(), 'presets')}"
+
+
 @functools.cache
-def _usable_presets() -> tuple[str, ...]:
-    """Lists the presets that can run in ComfyUI."""
-    with warnings.catch_warnings(action="ignore"):  # A preset's warnings are for those who choose it.
-        return tuple(name for name, path in presets().items() if not any(map(_needs_the_layer, load(path).rules)))
+def _offered_presets() -> tuple[str, ...]:
+    """Lists the presets that can run in ComfyUI, on the weights that it loads."""
+    names = (name for name in presets() if name not in _FOR_OWN_WEIGHTS)
+    return tuple(name for name in names if not any(map(_needs_the_layer, load(name).rules)))
 
 
 def _needs_the_layer(rule: Rule) -> bool:
