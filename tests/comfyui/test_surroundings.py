@@ -15,7 +15,7 @@ from tests.comfyui.nodes import patched, warnings_in
 from tests.helpers.comfyui_host import GRID, LAYERS, OVERRIDE, Patcher, host_attention, schedule
 from tests.helpers.sharing import watched
 from vidattn.backends import readiness
-from vidattn.variants.cluster import sharing
+from vidattn.variants.cluster import Cluster, sharing
 
 pytestmark = pytest.mark.no_gpu
 
@@ -72,6 +72,15 @@ def test_dense_stays_with_the_host_unless_it_runs_in_eight_bits(precision, passe
     seen = []
     patched(with_sage(Patcher(), seen), f"{{type: dense, precision: {precision}}}").sample()
     assert seen.count(GRID.tokens) == passed_on
+
+
+def test_calls_that_were_timed_to_be_faster_dense_go_to_the_other_override(caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "vidattn")
+    monkeypatch.setattr(Cluster, "_prefers_stock", lambda self, inputs, grids: grids == (GRID, GRID))
+    seen = []
+    assert torch.equal(patched(with_sage(Patcher(), seen), min_tokens=0).sample(), Patcher().sample())
+    assert seen.count(GRID.tokens) == LAYERS
+    assert "sage ran 3 that were timed to be faster dense" in caplog.messages[0]
 
 
 def test_a_dense_layer_keeps_the_attention_that_its_checkpoint_prefers(calls):
@@ -157,7 +166,7 @@ def test_running_out_of_memory_reaches_comfyui_as_it_is_and_frees_the_shared_cho
 
     def run_planned(*arguments, run=sharing.run_planned):
         turns.append(None)
-        if len(turns) == LAYERS + 1:  # in the second branch
+        if len(turns) > LAYERS:  # from the second branch on
             raise error
         return run(*arguments)
 

@@ -22,6 +22,7 @@ from vidattn.core.grid import Grid
 from vidattn.core.latents import Latents
 from vidattn.core.precision import runs_in_eight_bits
 from vidattn.core.runs import Run
+from vidattn.ops.attention import Inputs
 from vidattn.recording import noted_sdpa, sees_calls
 from vidattn.recording.state import at_site
 from vidattn.schedule import AttentionSchedule, attend
@@ -147,6 +148,8 @@ class Patch(Shared):
                     cause = "for which the kernels cannot run here"
                 elif (grids := _grids(forward, variant, position, call, options)) is None:
                     cause = "with no video among their queries"
+                elif _prefers_stock(variant, call, grids):
+                    cause = "that were timed to be faster dense on this GPU"
                 else:
                     return _attend(forward, variant, call, grids)
             out = pass_on(cause)
@@ -226,6 +229,11 @@ def _grids(
     if part.tokens < video.tokens and isinstance(variant, Nabla | Radial | Tile):
         raise Declined(f"calls with a part of the video's queries, as {variant._type_name()} goes by their places")
     return {"grid": part, "key_grid": video}
+
+
+def _prefers_stock(variant: Any, call: AttentionCall, grids: dict[str, Grid]) -> bool:
+    grid = grids.get("grid")
+    return variant._prefers_stock(Inputs(call.q, call.k, call.v, None), (grid, grids.get("key_grid", grid)))
 
 
 def _in_own_precision(rule: Rule) -> Rule:
