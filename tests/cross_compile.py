@@ -1,4 +1,4 @@
-"""Compile the kernels for GPUs that are not here, and check them against each one's shared memory.
+"""Compile the kernels for GPUs that are not here, and check them against each one's shared memory and registers.
 
     python -m tests.cross_compile                    every case for every target
     python -m tests.cross_compile sm_86 -k bsa-128   some of them
@@ -19,8 +19,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import vidattn
+from tests.helpers.machine_code import disassembled, loop_spills
 from vidattn.backends.plan import Plan
 from vidattn.compat import flash_attn_func, flash_attn_varlen_func, parallel_softpick_attn
+from vidattn.config.rules import load
 from vidattn.core.capabilities import ARCHITECTURES, architecture_named
 from vidattn.core.settings import override
 from vidattn.ops import cache
@@ -28,6 +30,8 @@ from vidattn.ops.norm_rope import norm_rope
 
 # Shared memory for one block, in bytes. The compiler does not check it.
 LIMITS = {row.name.replace("sm", "sm_"): row.shared_bytes for row in ARCHITECTURES}
+# The default's kernels are held to this where no timing guards them. Triton's version decides the registers.
+WITHOUT_SPILLS = ("sm_86", "sm_89", "sm_100", "sm_120") if triton.__version__.startswith("3.8.") else ()
 
 
 class AbsentGPU:
@@ -110,6 +114,16 @@ def guided(size, dtype=torch.bfloat16, **options):
             schedule(*tensors, step=0, steps=2, branch=branch, grid=(4, 16, 16))
 
 
+def default(size, dtype=torch.bfloat16, precision="8bit"):
+    """What `auto` launches in both branches of a guided step, with the precision that it may pick on a GPU."""
+    attention = {**load("auto").rules[0].attention, "precision": precision}
+    schedule = vidattn.AttentionSchedule(attention, layers=1)
+    for branch in range(2):
+        tensors = (torch.zeros(1, 10_500, 12, size, dtype=dtype) for _ in "qkv")
+        with override(key_splits=2):
+            schedule(*tensors, step=0, steps=2, branch=branch, grid=(7, 30, 50))
+
+
 def norm_and_rope():
     for heads, size in ((12, 128), (40, 128), (3, 24)):
         x, angles = torch.zeros(1, 100, heads, size, dtype=torch.bfloat16), torch.zeros(1, 100, 1, size)
@@ -172,6 +186,10 @@ CASES = {
     **{f"guided-{size}-fp32": partial(guided, size, torch.float32) for size in (24, 256)},
     "8bit-bound": partial(forward_only, cluster(precision="8bit", max_error=0.1), 128),
     "8bit-chunk-64": partial(forward_only, bsa(precision="8bit", chunk=(4, 4, 4)), 128),
+    **{f"8bit-default-{size}": partial(default, size) for size in (64, 128)},
+    "8bit-default-fp16": partial(default, 128, torch.half),
+    **{f"default-{size}": partial(default, size, precision=None) for size in (64, 128)},
+    "default-fp16": partial(default, 128, torch.half, precision=None),
     "norm-rope": norm_and_rope,
     "tile-128": partial(both_ways, vidattn.build({"type": "tile"}), 128),
     "lengths": partial(many_lengths, bsa()),
@@ -202,18 +220,20 @@ def main():
     parser.add_argument("targets", nargs="*", default=list(LIMITS))
     parser.add_argument("-k", "--cases", nargs="+", default=list(CASES), choices=list(CASES))
     args = parser.parse_args()
-    too_large = []
+    faults = []
     for target in args.targets:
         for case in args.cases:
             if case.startswith("8bit") and not architecture_named(target.replace("_", "")).int8:
                 continue
             for kernel in builds(target, case):
                 line = {"target": target, "case": case, "kernel": kernel.name, "shared": kernel.metadata.shared}
+                if target in WITHOUT_SPILLS and ("default" in case or case == "norm-rope"):
+                    line["spills"] = loop_spills(disassembled(kernel.asm["cubin"]))
                 print(json.dumps(line), flush=True)
-                if kernel.metadata.shared > LIMITS[target]:
-                    too_large.append(line)
-    if too_large:
-        sys.exit(f"too much shared memory: {too_large}")
+                if kernel.metadata.shared > LIMITS[target] or line.get("spills"):
+                    faults.append(line)
+    if faults:
+        sys.exit(f"too much shared memory, or registers that spill in a loop: {faults}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 
 from tests import ROOT
+from tests.cross_compile import WITHOUT_SPILLS
+from tests.helpers.machine_code import loop_spills
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
@@ -16,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 SAMPLE = {
     "sm_80": ["bsa-128", "8bit-128"],
     "sm_86": ["bsa-128", "bsa-256", "bsa-256-fp32", "varlen-all-256", "topk-128", "correction-fp32"],
-    "sm_89": ["bsa-64", "8bit-128", "8bit-guided", "norm-rope"],
+    "sm_89": ["bsa-64", "8bit-128"],
     "sm_90": [
         "bsa-64",
         "bsa-128",
@@ -34,7 +36,7 @@ SAMPLE = {
 }
 
 
-def compile_for(target, *cases):
+def builds_for(target, *cases):
     run = subprocess.run(
         [sys.executable, "-m", "tests.cross_compile", target, "-k", *cases],
         cwd=ROOT,
@@ -44,7 +46,11 @@ def compile_for(target, *cases):
         check=False,
     )
     assert run.returncode == 0, run.stderr[-3000:]
-    return Counter(json.loads(line)["kernel"] for line in run.stdout.splitlines())
+    return list(map(json.loads, run.stdout.splitlines()))
+
+
+def compile_for(target, *cases):
+    return Counter(build["kernel"] for build in builds_for(target, *cases))
 
 
 @pytest.mark.parametrize("target", SAMPLE)
@@ -55,9 +61,21 @@ def test_compiles_within_shared_memory(target):
     assert (bool(hopper), bool(portable)) == (target == "sm_90", target != "sm_90")
 
 
-def test_hopper_compiles_wide_heads_with_the_portable_kernels():
+@pytest.mark.parametrize("target", WITHOUT_SPILLS)
+def test_the_default_spills_no_register_in_a_loop(target):
+    builds = builds_for(target, "8bit-default-128", "default-128", "norm-rope")
+    assert len({build["kernel"] for build in builds}) > 20 and not any(build["spills"] for build in builds)
+
+
+def test_only_spills_within_a_loop_count():
+    lines = ["STL [R1], R4 ;", ".L_x_1:", "LDL.64 R4, [R1] ;", "@P0 BRA `(.L_x_2) ;", "STL [R1], R4 ;", ".L_x_2:"]
+    assert loop_spills("\n".join(lines)) == 0
+    assert loop_spills("\n".join([*lines, "@P1 BRA `(.L_x_1) ;", "LDL R4, [R1] ;"])) == 2
+
+
+def test_hopper_compiles_wide_heads_with_its_own_kernels():
     builds = compile_for("sm_90", "bsa-256")
-    assert builds["_forward_kernel"] and builds["_key_grads_kernel"] and builds["_query_grads_kernel"]
+    assert builds["_hopper_forward_kernel"] and builds["_hopper_backward_kernel"]
 
 
 @pytest.mark.parametrize(

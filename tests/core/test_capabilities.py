@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tests import ROOT
-from vidattn.comfyui import patch
 from vidattn.core import capabilities
 from vidattn.core.capabilities import ARCHITECTURES, architecture_named, architecture_of, architecture_of_target
 
@@ -74,8 +73,8 @@ def test_no_gpu_has_two_rows():
         (87, "99KB", False, True),
         (89, "99KB", True, True),
         (90, "hopper", True, False),
-        (100, "163KB", True, False),
-        (103, "163KB", True, False),
+        (100, "blackwell", True, False),
+        (103, "blackwell", True, False),
         (110, "99KB", True, False),  # It has no row.
         (120, "99KB", True, True),
         (121, "99KB", True, True),
@@ -87,7 +86,8 @@ def test_pytorch_and_triton_find_the_same_row(capability, tiles, fp8, mma_sync, 
     row = architecture_of_target("cuda", capability)
     assert row == architecture_of(torch.device("cuda"))._replace(name=f"sm{capability}")
     assert (row.tiles, row.fp8, row.mma_sync) == (tiles, fp8, mma_sync)
-    assert row.wgmma == row.tma == (capability == 90)
+    assert row.wgmma == row.tma == row.measured == (capability == 90)
+    assert row.auto_eight_bits(128, 128) == (capability not in (100, 103, 110))
 
 
 def test_every_amd_gpu_takes_one_row(monkeypatch):
@@ -102,6 +102,6 @@ def test_every_amd_gpu_takes_one_row(monkeypatch):
 def test_a_gpu_before_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.version, "hip", None)
-    assert patch._kernels_lack.__wrapped__(torch.device("cuda")) == "a GPU of compute capability 8.0 or more"
+    assert architecture_of(torch.device("cuda")) is None
     with pytest.raises(ValueError, match=r"the kernels need a GPU of compute capability 8\.0 or more, got 7\.5"):
         architecture_named("sm75")

@@ -104,10 +104,12 @@ def test_auto_leaves_what_eight_bits_cannot_run(config, gains):
         ((8, 9), torch.bfloat16, 96, False),
         ((8, 6), torch.float32, 128, False),
         ((7, 5), torch.float16, 128, False),
-        ((12, 0), torch.bfloat16, 128, False),
+        ((10, 0), torch.bfloat16, 128, False),
+        ((12, 0), torch.bfloat16, 128, True),
+        ((12, 1), torch.float16, 64, True),
     ],
 )
-def test_only_timed_kernels_are_taken_to_gain(capability, dtype, size, expected, monkeypatch):
+def test_which_gpus_and_heads_are_taken_to_gain(capability, dtype, size, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", None)
     x = SimpleNamespace(is_cuda=True, device="cuda", dtype=dtype, shape=(1, 9, 1, size))

@@ -14,7 +14,7 @@ MIN_EIGHT_BIT_BLOCK = 64  # tokens, on any device
 MIN_CAPABILITY = 80  # Compute capabilities are written as Triton writes them: 80 is 8.0.
 MIN_GPU = f"a GPU of compute capability {MIN_CAPABILITY / 10} or more"
 
-TileSet = Literal["hopper", "163KB", "99KB", "64KB"]  # Those not tuned for a GPU are named for their shared memory.
+TileSet = Literal["hopper", "blackwell", "163KB", "99KB", "64KB"]  # Those for several GPUs go by their shared memory.
 
 
 def _no_heads(head_size: int, value_size: int) -> bool:
@@ -40,8 +40,11 @@ class Architecture(NamedTuple):
 
     int8: bool = True  # Q.K in int8. Without it, `precision: 8bit` is refused.
     fp8: bool = True  # P.V in fp8. Without it, 8-bit attention computes P.V in bf16.
-    # The head sizes of q and v at which 8 bits are known to be faster than 16, so that `precision: auto` picks them.
+    # The head sizes of q and v at which 8 bits should be faster than 16, so that `precision: auto` picks them.
     auto_eight_bits: Callable[[int, int], bool] = _no_heads
+    # Its launch settings and the presets' rules were chosen by timing it. Any other GPU takes settings that spill no
+    # registers in a loop, and the presets time their choices there.
+    measured: bool = False
 
     mma_sync: bool = False  # Each warp multiplies on its own, from registers.
     wgmma: bool = False  # Four warps multiply together, as the kernels in `sm90/` need.
@@ -65,10 +68,17 @@ ARCHITECTURES = (
     ),
     Architecture("sm89", 99 * KB, "99KB", mma_sync=True, auto_eight_bits=_equal_heads_of_64_or_128),
     Architecture(
-        "sm90", 227 * KB, "hopper", wgmma=True, tma=True, l2_bytes=35 * 10**6, auto_eight_bits=_heads_of_33_to_128
+        "sm90",
+        227 * KB,
+        "hopper",
+        auto_eight_bits=_heads_of_33_to_128,
+        measured=True,
+        wgmma=True,
+        tma=True,
+        l2_bytes=35 * 10**6,
     ),
-    Architecture("sm100", 227 * KB, "163KB", also=(103,)),
-    Architecture("sm120", 99 * KB, "99KB", also=(121,), mma_sync=True),
+    Architecture("sm100", 227 * KB, "blackwell", also=(103,)),
+    Architecture("sm120", 99 * KB, "99KB", also=(121,), mma_sync=True, auto_eight_bits=_equal_heads_of_64_or_128),
     AMD,
 )
 _UNLISTED = Architecture("unlisted", 99 * KB, "99KB")  # for an NVIDIA GPU that has no row

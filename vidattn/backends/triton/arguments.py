@@ -129,7 +129,7 @@ def _within_blocks(tiles: Tiles, layout: Blocks, over_keys: bool) -> Tiles:
     """Cuts tiles down to the layout's blocks. The warps shrink with the outer loop's tile."""
     block_m, block_n = min(tiles.block_m, layout.query_block), min(tiles.block_n, layout.key_block)
     cut = tiles.block_n // block_n if over_keys else tiles.block_m // block_m
-    return tiles._replace(block_m=block_m, block_n=block_n, num_warps=max(4, tiles.num_warps // cut))
+    return tiles._replace(block_m=block_m, block_n=block_n, num_warps=max(tiles.min_warps, tiles.num_warps // cut))
 
 
 def _block_tables(layout: Blocks) -> Tables:

@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
     num_warps: int
     num_stages: int
     maxnreg: int | None = None  # the registers for a thread
+    min_warps: int = 4  # once it is cut down to a smaller block
 
     @property
     def options(self) -> dict[str, int]:
@@ -32,6 +33,14 @@ _TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3), Tiles(64, 64, 4, 2), Tiles(16, 32, 4, 1)],
         "token_grads": [Tiles(64, 128, 8, 3), Tiles(64, 128, 8, 3), Tiles(64, 64, 8, 2), _WIDE[1]],
     },
+    # Two programs share an SM: each has under half of its shared memory and of its tensor memory.
+    "blackwell": {
+        "forward": [*(Tiles(128, 64, 8, stages, min_warps=8) for stages in (3, 2)), Tiles(64, 32, 4, 2), _WIDE[0]],
+        "query_grads": [Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3), *_WIDE],
+        "key_grads": [Tiles(32, 128, 4, 3), Tiles(32, 128, 8, 3), *_WIDE],
+        "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3), *_WIDE],
+        "token_grads": [Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), *_WIDE],
+    },
     "163KB": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1)],
         "query_grads": [Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3), *_WIDE],
@@ -40,7 +49,7 @@ _TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
         "token_grads": [Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3), *_WIDE],
     },
     "99KB": {
-        "forward": [Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
+        "forward": [Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
         "query_grads": [Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), *_WIDE],
         "key_grads": [Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2), *_WIDE],
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 64, 4, 3), *_WIDE],
@@ -75,11 +84,11 @@ def tiles_for(kind: Pass, head_size: int, item_size: int, sparse: bool = False) 
 def forward_tiles(head_size: int, key_bytes: int, value_bytes: int, query_block: int | None) -> Tiles:
     """Returns the forward's tiles, for elements of k and v of so many bytes.
 
-    `query_block` is given for contiguous blocks on a GPU with `mma_sync`. Those tiles were timed through their PTX
-    on Hopper, and leave room for two programs on an SM.
+    `query_block` is given for contiguous blocks on a GPU with `mma_sync`. Those tiles leave room for two
+    programs on an SM.
     """
     if query_block is None or head_size > 128 or key_bytes > 2:
-        if key_bytes == 1:
+        if key_bytes == 1 and (head_size > 128 or gpu.architecture().tiles != "blackwell"):
             return Tiles(128 if head_size <= 128 else 64, 64, 4, 2)
         return tiles_for("forward", head_size, key_bytes)
     if head_size <= 64:
@@ -87,6 +96,6 @@ def forward_tiles(head_size: int, key_bytes: int, value_bytes: int, query_block:
     if value_bytes == 1:
         return Tiles(64, 64, 4, 3)
     if query_block <= 64:
-        return Tiles(64, 64, 4, 2)
+        return Tiles(64, 64, 4, 2) if key_bytes == 1 else Tiles(64, 32, 4, 3)
     stages = 3 if key_bytes == 1 or gpu.architecture().shared_bytes >= 163 * KB else 2
     return Tiles(128, 32, 4, stages, 255)  # 64 keys spill registers.

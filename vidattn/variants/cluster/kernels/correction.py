@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.gpu import dot_precision
+from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.tiles import padded_head_dim
@@ -19,7 +19,7 @@ from vidattn.variants.cluster.kernels.features import whitening
 
 _ROWS, _RIDGE, _NOISE = map(tl.constexpr, (correction.EXACT_ROWS, correction.RIDGE, correction.NOISE))
 _MIN_REST, _MIN_SIZE = tl.constexpr(correction.MIN_REST), tl.constexpr(correction.MIN_SIZE)
-_SUM_ROWS, _TRUST_ROWS, _APPLY_ROWS = map(tl.constexpr, (64, 32, 64))
+_TRUST_ROWS, _APPLY_ROWS = tl.constexpr(32), tl.constexpr(64)
 _TRUST_PARTS, _PIVOT = tl.constexpr(correction.EXACT_ROWS // _TRUST_ROWS.value), tl.constexpr(tree.FEATURES)
 
 
@@ -82,15 +82,15 @@ def _products_kernel(out: Rows, exact: Rows, probes: _ExactRows, fit: _Fit, cfg:
     """Fills some columns of one head's Gram matrix, and the same ones of its right side."""
     parts: tl.constexpr = cfg.BLOCK_D // cfg.BLOCK_N
     batch_head = (tl.program_id(0) // parts).to(tl.int64)
-    dims, within = tl.arange(0, cfg.BLOCK_D), tl.arange(0, _SUM_ROWS)
+    dims, within = tl.arange(0, cfg.BLOCK_D), tl.arange(0, cfg.BLOCK_M)
     columns = tl.program_id(0) % parts * cfg.BLOCK_N + tl.arange(0, cfg.BLOCK_N)
-    sums, squares = tl.zeros([_SUM_ROWS, cfg.BLOCK_D], tl.float32), tl.zeros([_SUM_ROWS, cfg.BLOCK_D], tl.float32)
+    sums, squares = tl.zeros([cfg.BLOCK_M, cfg.BLOCK_D], tl.float32), tl.zeros([cfg.BLOCK_M, cfg.BLOCK_D], tl.float32)
     own_sums, error_sums = (
-        tl.zeros([_SUM_ROWS, cfg.BLOCK_N], tl.float32),
-        tl.zeros([_SUM_ROWS, cfg.BLOCK_N], tl.float32),
+        tl.zeros([cfg.BLOCK_M, cfg.BLOCK_N], tl.float32),
+        tl.zeros([cfg.BLOCK_M, cfg.BLOCK_N], tl.float32),
     )
-    counts = tl.zeros([_SUM_ROWS, 1], tl.float32)
-    for first in range(0, _ROWS, _SUM_ROWS):
+    counts = tl.zeros([cfg.BLOCK_M, 1], tl.float32)
+    for first in range(0, _ROWS, cfg.BLOCK_M):
         usable, found, own_found, own_errors = _load_probes(
             out, exact, probes, batch_head, first + within, columns, cfg
         )
@@ -104,7 +104,7 @@ def _products_kernel(out: Rows, exact: Rows, probes: _ExactRows, fit: _Fit, cfg:
     tl.store(fit.counts + batch_head, count)
 
     gram, right = tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32), tl.zeros([cfg.BLOCK_D, cfg.BLOCK_N], tl.float32)
-    for first in range(0, _ROWS, _SUM_ROWS):
+    for first in range(0, _ROWS, cfg.BLOCK_M):
         usable, found, own_found, own_errors = _load_probes(
             out, exact, probes, batch_head, first + within, columns, cfg
         )
@@ -123,7 +123,7 @@ def _solve_kernel(fit: _Fit, cfg: tl.constexpr) -> None:
     batch_head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, size)
     gram, places = fit.system + batch_head * 2 * size * size, dims[:, None] * size + dims[None, :]
     matrix = tl.load(gram + places)
-    for first in range(0, size, _PIVOT):
+    for first in tl.range(0, size, _PIVOT, disable_licm=True):  # The hoisted addresses would spill registers.
         own, is_own = first + tl.arange(0, _PIVOT), dims // _PIVOT == first // _PIVOT
         rows = tl.load(gram + own[:, None] * size + dims[None, :])
         root = whitening(tl.load(gram + own[:, None] * size + own[None, :]), tl.load(gram + own * (size + 1)))
@@ -207,8 +207,9 @@ def correct(plan: Plan, out: Tensor, exact: Tensor, rows: Tensor, grid: Grid, qu
     batch, _, heads, size = out.shape
     batch_heads, width, item_size = batch * heads, padded_head_dim(size), out.element_size()
     columns, depth = min(width, 32), min(width, 128 if item_size == 2 else 32)
-    precisions = {"INPUT_PRECISION": dot_precision(item_size), "FP32_PRECISION": dot_precision(4)}
-    cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_N=columns, BLOCK_K=depth, **precisions)
+    precisions = {"INPUT_PRECISION": gpu.dot_precision(item_size), "FP32_PRECISION": gpu.dot_precision(4)}
+    step = 64 if gpu.architecture().measured else 32
+    cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_M=step, BLOCK_N=columns, BLOCK_K=depth, **precisions)
 
     def table(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return plan.empty((batch_heads, *shape), dtype)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
-from vidattn.backends.triton.gpu import dot_precision
+from vidattn.backends.triton.gpu import architecture, dot_precision
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
@@ -76,7 +76,8 @@ def directions(plan: Plan, covariances: Tensor, first: Tensor, maps: Tensor) -> 
     cfg = kernel_config(
         HEAD_DIM=size, BLOCK_D=width, BLOCK_K=min(width, 4096 // width), INPUT_PRECISION=dot_precision(4)
     )
-    launch(plan, _directions_kernel, maps.shape[1], covariances, first, maps, cfg, num_stages=2)
+    stages = 2 if architecture().measured else 1
+    launch(plan, _directions_kernel, maps.shape[1], covariances, first, maps, cfg, num_stages=stages)
 
 
 @triton.jit

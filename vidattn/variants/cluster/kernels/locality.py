@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
+from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
@@ -71,7 +72,7 @@ def _locality_kernel(
             seen = unmasked(keys, batch, key_tokens, key_tokens >= 0)
             products, common = tl.zeros([_BOX, _BOX], tl.float32), tl.zeros([_BOX], tl.float32)
             left, right = tl.zeros([_BOX, _FEATURES], tl.float32), tl.zeros([_BOX, _FEATURES], tl.float32)
-            for first in tl.static_range(0, size, cfg.BLOCK_K):
+            for first in range(0, size, cfg.BLOCK_K):
                 dims = first + tl.arange(0, cfg.BLOCK_K)
                 mean = tl.load(
                     queries.means + (batch_head * queries.group + member) * size + dims, dims < size, other=0.0
@@ -102,6 +103,6 @@ def find_local_heads(
 ) -> None:
     batch, tokens, key_heads, size = sides[1].x.shape
     inputs = [x for side in sides for x in (rows_of(side.x), SideArguments.of(side, key_heads))]
-    cfg = kernel_config(HEAD_DIM=size, BLOCK_K=min(padded_head_dim(size), 128))
+    cfg = kernel_config(HEAD_DIM=size, BLOCK_K=min(padded_head_dim(size), 128 if gpu.architecture().measured else 16))
     arguments = maps[1:].unbind(), tables, into, key_heads, scale, math.log(locality.rest_weight(tokens))
     launch(plan, _locality_kernel, batch * key_heads, *inputs, *arguments, cfg, num_stages=1)

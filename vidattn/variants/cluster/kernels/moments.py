@@ -11,7 +11,6 @@ from vidattn.backends.triton import gpu
 from vidattn.backends.triton.launch import kernel_config, launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of
 from vidattn.backends.triton.tiles import padded_head_dim
-from vidattn.core.capabilities import KB
 from vidattn.variants.cluster import tree
 from vidattn.variants.cluster.tree import Side
 
@@ -141,7 +140,7 @@ def moments(plan: Plan, queries: Side, keys: Side, covariances: Tensor) -> None:
     batch, _, key_heads, size = keys.x.shape
     width = padded_head_dim(size)
     columns = width if width <= 128 else 64
-    wide = keys.x.element_size() == 2 and width <= 128 and gpu.architecture().shared_bytes >= 99 * KB
+    wide = keys.x.element_size() == 2 and width <= 128 and gpu.architecture().measured
     rows, warps = min(256, (16384 if wide else 4096) // width), 16 if wide and width == 128 else 8
     cfg = kernel_config(HEAD_DIM=size, BLOCK_D=width, BLOCK_M=rows, BLOCK_N=columns)
     sides = [x for side in (queries, keys) for x in (rows_of(side.x), SideArguments.of(side, key_heads))]

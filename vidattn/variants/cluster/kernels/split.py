@@ -206,7 +206,7 @@ def split(plan: Plan, queries: Trees, keys: Trees) -> None:
         sides = [side._replace(members=side.spare, spare=side.members) for side in sides]
     subtrees, query_subtrees = _subtrees(sides)
     # One warp needs no reductions across warps, and with 168 registers an SM holds 12 subtrees.
-    registers, by_position = gpu.register_limit(168), None
+    registers, by_position = gpu.register_limit(168 if gpu.architecture().measured else 255), None
     if keys.is_local is not None:
         by_position = _ByPosition(keys.is_local, queries.path, keys.path, len(queries.order) // len(keys.order))
     arguments = *sides, query_subtrees, by_position
