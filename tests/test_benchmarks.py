@@ -110,7 +110,7 @@ def test_refresh_writes_every_file_of_results_and_names_what_failed(monkeypatch)
 @pytest.mark.parametrize(
     "command",
     [
-        *("cold_start", "older_gpus", "refresh", "runs", "shapes", "zoo", "tune wan"),
+        *("cold_start", "memory", "older_gpus", "refresh", "runs", "shapes", "zoo", "tune wan"),
         *("bound time", "quality time", "peers time", "rival time"),
     ],
 )
@@ -171,8 +171,10 @@ def test_the_rival_gets_its_layouts_and_the_unpadded_scale(tmp_path, monkeypatch
     monkeypatch.setattr(timing, "RESULTS", tmp_path)
     rival.videos(footage.new_model(1, 2, 16, 16).requires_grad_(False))
     rows = json.loads((tmp_path / "rival.json").read_text())
-    assert [row["PSNR"] > 100 for name, row in rows.items() if "comfy-kitchen" in name] == [True] * len(rival.KERNELS)
-    assert seen.count({"tau": 1.3, "token_aug": 256}) == 4
+    assert [row["PSNR"] > 100 for name, row in rows.items() if "comfy-kitchen" in name] == [True]
+    assert seen == [{"tau": 1.3, "token_aug": 256}] * 4
+    tensors = oracle.inputs("cpu", 64, size=16, dtype=torch.float32)
+    torch.testing.assert_close(rival.Kitchen("int8_attention")(*tensors), oracle.attention(*tensors))
 
 
 @pytest.mark.parametrize("name", [name for name in calls.CALLS if "dropout" not in name])

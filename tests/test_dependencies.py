@@ -1,6 +1,7 @@
 """pyproject.toml declares what the code imports."""
 
 import ast
+import importlib.metadata
 import re
 import sys
 import tomllib
@@ -55,7 +56,18 @@ def test_the_extra_asks_for_the_versions_that_the_code_checks():
 
 
 def test_comfyui_has_every_dependency_so_its_managers_are_asked_for_none():
-    assert declared() <= {"einops", "numpy", "pillow", "pydantic", "pyyaml", "safetensors", "torch", "tqdm"}
+    with_torch = {"filelock"}
+    assert declared() - with_torch <= {
+        "einops",
+        "numpy",
+        "pillow",
+        "pydantic",
+        "pyyaml",
+        "safetensors",
+        "torch",
+        "tqdm",
+    }
+    assert with_torch <= set(importlib.metadata.requires("torch"))
     lines = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
     assert all(line.startswith("#") for line in lines) and not (ROOT / "install.py").exists()
 

@@ -16,6 +16,9 @@ import vidattn
 from tests.helpers import oracle, passes
 from vidattn import Grid
 from vidattn.backends import eager
+from vidattn.config.rules import load
+from vidattn.core.settings import override
+from vidattn.variants.cluster import timing
 from vidattn.variants.registry import VARIANTS
 
 CASES = {}  # name -> (function, the numbers of ranks that run it)
@@ -382,3 +385,17 @@ def eight_bits_run_for_inference_alone():
     call["q"] = call["q"].clone().requires_grad_()
     assert_refusals([(refusal(**call, **groups(method)), "precision 8bit is for inference") for method in methods])
     torch.testing.assert_close(outs, [even(layer(*tensors, grid=GRID))] * 2)
+
+
+@case(2, 3)
+def every_rank_takes_the_first_one_s_timings():
+    """The first rank has found the stock attention faster, and the others the sparse one."""
+    probes = timing.Probes(*(1e-9 if dist.get_rank() else 100.0,) * 3)
+    tensors = inputs(heads=3)
+    layer = load({"attention": SMALL["cluster"], "never_slower": True}).rules[0].build()
+    with (
+        override(times_choices=True),
+        mock.patch.object(timing, "times_for", lambda q, v: timing.Times(1.0, probes, None)),
+    ):
+        out = vidattn.parallel_attention(layer, *map(even, tensors), **groups("ulysses"), grid=GRID)
+    torch.testing.assert_close(out, even(vidattn.build(DENSE)(*tensors)))

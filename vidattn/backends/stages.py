@@ -1,5 +1,6 @@
 """Runs a plan's steps: when each buffer is allocated and freed, and which steps go to a second stream."""
 
+import bisect
 import functools
 import itertools
 import os
@@ -16,6 +17,7 @@ STREAM = -1  # This last entry of a run's buffers is the handle of the stream on
 # Allocating takes the host as long as a launch. So buffers up to this size that only kernels use share one allocation,
 # unless a memory checker needs each to have its own bounds.
 _ARENA_BYTES = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 2**22
+_ARENA_TOTAL = 2**26  # They live for the whole run, where the others take turns.
 _ARENA_ALIGNMENT = 512
 
 
@@ -110,13 +112,11 @@ class Stages:
         steps = [*steps, PlanStep(lambda buffers: None, wanted)]
         last_use = {number: position for position, step in enumerate(steps) for number in step.uses}
         as_tensors = {*given, *(number for step in steps if not step.is_launch for number in step.uses)}
-        small = [
-            n for n in sorted(last_use) if n not in as_tensors and 0 < buffers[n].placeholder.nbytes <= _ARENA_BYTES
-        ]
+        sizes = {n: buffers[n].placeholder.nbytes for n in last_use if n not in as_tensors}
+        small = sorted((n for n, size in sizes.items() if 0 < size <= _ARENA_BYTES), key=sizes.__getitem__)
+        small = small[: bisect.bisect(list(itertools.accumulate(map(sizes.__getitem__, small))), _ARENA_TOTAL)]
         self._arenas = [
-            _arena(
-                {n: buffers[n].placeholder.nbytes for n in small if buffers[n].allocate is allocate}, allocate, device
-            )
+            _arena({n: sizes[n] for n in small if buffers[n].allocate is allocate}, allocate, device)
             for allocate in dict.fromkeys(buffers[n].allocate for n in small)
         ]
         alive, self._stages = {*given, *small}, []

@@ -22,6 +22,7 @@ def with_dials(rules: list[Rule], dials: Mapping[str, Any], place: Place, owner:
             rules = _with_late_budget(rules, name, dials[name], place / name, owner)
     if "min_tokens" in dials:
         count, rules = read_count(dials["min_tokens"], "tokens", place / "min_tokens"), _without_short(rules)
+        rules = [replace(rule, timing=rule.timing and "precision") for rule in rules]
         if count > 1:
             rules.append(Rule({"type": "dense"}, place / "min_tokens", tokens=Lengths(below=count)))
     return rules

@@ -12,7 +12,7 @@ from vidattn.config.selectors import is_list, read_attention, read_bound, read_o
 from vidattn.config.spellings import unquoted
 from vidattn.config.types import Config, Rule, Steps
 
-KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides", "fuse_norm_rope", "weights_id"
+KEYS = "version", "preset", "attention", *DIALS, "warmup", "overrides", "fuse_norm_rope", "never_slower", "weights_id"
 
 
 def load(source: Source | Config, **dials: Any) -> Config:
@@ -38,15 +38,23 @@ def as_config(data: Any, place: Place) -> Config:
     check_keys(data, KEYS, place)
     own = [read_override(item, place / "overrides" / n) for n, item in enumerate(_items(data, "overrides", place))]
     preset = _preset(data["preset"], place / "preset") if "preset" in data else None
-    rules = tuple(_rules(data, place, preset, own))
+    rules = _rules(data, place, preset, own)
     if not isinstance(weights_id := data.get("weights_id"), str | None):
         raise (place / "weights_id").error(f"expected the id that save wrote, got {show(weights_id)}")
-    fuses = unquoted(given) if isinstance(given := data.get("fuse_norm_rope"), str) else given
-    if fuses is None:
-        fuses = preset is not None and preset.fuse_norm_rope
-    if not isinstance(fuses, bool):
-        raise (place / "fuse_norm_rope").error(f"expected true or false, got {show(fuses)}")
-    return Config(rules, weights_id=weights_id, fuse_norm_rope=fuses)
+    timing = None if preset is None else preset.rules[0].timing
+    if not _switch(data, "never_slower", place, timing is not None):
+        timing = None
+    else:
+        timing = "precision" if "min_tokens" in data else timing or "all"
+    fuses = _switch(data, "fuse_norm_rope", place, preset is not None and preset.fuse_norm_rope)
+    return Config(tuple(replace(rule, timing=timing) for rule in rules), weights_id=weights_id, fuse_norm_rope=fuses)
+
+
+def _switch(data: Mapping[str, Any], key: str, place: Place, inherited: bool) -> bool:
+    value = unquoted(given) if isinstance(given := data.get(key), str) else given
+    if not isinstance(value, bool | None):
+        raise (place / key).error(f"expected true or false, got {show(value)}")
+    return inherited if value is None else value
 
 
 def _checked(rules: list[Rule]) -> list[Rule]:

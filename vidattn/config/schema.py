@@ -49,6 +49,10 @@ _SHARE = [_FRACTION, _text(f"{_UP_TO_100_PERCENT}|{_UP_TO_1}")]
 _COUNT = [{"type": "integer", "minimum": 0}, _text(spellings.INTEGER)]
 _STEP_BOUND = [{"type": "integer", "minimum": 0}, _FRACTION, _text(_UP_TO_100_PERCENT)]
 _NUMBERS = {"sparsity": _SHARE, "cdf_threshold": _SHARE, "max_error": _SHARE}
+_SWITCHES = {
+    "fuse_norm_rope": "Run q's and k's norm and RoPE in one kernel, where the model allows it.",
+    "never_slower": "On a GPU other than Hopper, time cluster once, and run 16 bits or the stock attention if faster.",
+}
 
 
 def _forms(key: str, value: Schema) -> list[Schema]:
@@ -136,9 +140,9 @@ def schema_text(variants: Mapping[str, type[Attention]]) -> str:
     stage = {"first": {"anyOf": _STEP_BOUND}} | {name: {"anyOf": _SHARE} for name in BUDGETS}
     file = {
         "version": {"enum": [1, "1"]},
-        "fuse_norm_rope": {
-            "description": "Run q's and k's norm and RoPE in one kernel, where the model allows it.",
-            "anyOf": [{"type": ["boolean", "null"]}, _any_case(spellings.TRUTHS)],
+        **{
+            key: {"description": hint, "anyOf": [{"type": ["boolean", "null"]}, _any_case(spellings.TRUTHS)]}
+            for key, hint in _SWITCHES.items()
         },
         "weights_id": {"description": "Pairs a saved config with its weights.", "type": ["string", "null"]},
         "preset": {"description": "The preset that this config differs from.", "anyOf": _words(list(presets()))},

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from vidattn.config.build import Sizes, build_at
 from vidattn.config.errors import Place, show
 from vidattn.core.runs import Step
-from vidattn.variants.base import Attention
+from vidattn.variants.base import Attention, Timing
 
 Bound = int | Fraction  # A count of steps, or a share of them.
 
@@ -78,6 +78,7 @@ class Rule:
     tokens: Lengths | None = None
     transformer: str | None = None
     pairs: Lengths | None = None
+    timing: Timing = field(default=None, compare=False)  # It is never written down, so a saved config is not timed.
 
     @property
     def type(self) -> str:
@@ -116,7 +117,9 @@ class Rule:
         return (size := self.size) is None or size.holds(queries, keys)
 
     def build(self, sizes: Sizes | None = None) -> Attention:
-        return build_at(self.attention, self.place, sizes)
+        variant = build_at(self.attention, self.place, sizes)
+        variant._timing = self.timing
+        return variant
 
     def identity(self) -> Hashable:
         """Returns a key that rules share if their variants hold the same objects, as aliases and merges make them."""

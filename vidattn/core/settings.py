@@ -17,6 +17,8 @@ class Settings(NamedTuple):
     token_scratch_bytes: int = 3 * 2**29  # for the partial results of the per-token kernels
     token_split_rows: int = 2048  # A key tile that more queries chose is split among programs.
     constant_bytes: int = 2**27  # A plan with more rebuilds its constants in each call.
+    free_bytes: int | None = None  # of the device's memory
+    times_choices: bool | None = None  # The presets time their choices.
 
 
 _current = Settings()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vidattn.backends import backend_of
 from vidattn.backends.plan import Plan
+from vidattn.core.layouts import Layout
 from vidattn.core.params import AttentionParams, Output
 from vidattn.recording import passes
 
@@ -49,11 +50,14 @@ def nothing_to_attend(inputs: Inputs) -> Output:
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, into: Output) -> None:
     """Adds the forward kernel, and within a recording a note of it."""
-    kernel = backend_of(plan).forward(plan, q, k, v, params, into)
+    note_pass(plan, backend_of(plan).forward(plan, q, k, v, params, into), q, k, params.layout)
+
+
+def note_pass(plan: Plan, kernel: str, q: Tensor, k: Tensor, layout: Layout) -> None:
     if plan.target.recording:
         passes.note_planning()
         shape, labels = (*q.shape[:3], k.shape[1]), (_SIDE.get(), _SHARED.get())
-        plan.call(passes.note, plan.target.device, kernel, shape, params.layout, *labels)
+        plan.call(passes.note, plan.target.device, kernel, shape, layout, *labels)
 
 
 @contextlib.contextmanager

@@ -121,24 +121,18 @@ def _without_auto_eight_bits_in_checkpoints(
 
 
 def stateful_op(
-    name: str,
-    call_type: type[CallT],
-    result_type: type[ResultT],
-    empty: Callable[[CallT], ResultT],
-    run: Callable[[CallT], tuple[Tensor, ...]],
-) -> Op[CallT]:
-    """Defines an op for inference that keeps state between calls."""
+    name: str, call_type: type[CallT], empty: Callable[[CallT], Tensor], run: Callable[[CallT], Tensor]
+) -> Callable[[CallT], Any]:
+    """Defines an op for inference that returns one tensor, and keeps state between calls."""
     schema = Schema(call_type)
-
-    def run_flat(*flat: Any) -> tuple[Tensor, ...]:
-        return tuple(run(schema.unflatten(flat)))
 
     def refuse(*_: Any) -> NoReturn:
         raise RuntimeError(f"vidattn::{name} is for inference and has no gradient")
 
-    results = len(leaf_types(result_type))
-    checked = _without_auto_eight_bits_in_checkpoints(run_flat, schema, empty)
-    op = define_op(name, schema.arguments, results, checked, _fake(schema, empty), refuse, stateful=True)
+    def on_flat(function: Callable[[CallT], Tensor]) -> Callable[..., Any]:
+        return lambda *flat: function(schema.unflatten(flat))
+
+    op = define_op(name, schema.arguments, 1, on_flat(run), on_flat(empty), refuse, stateful=True)
     return lambda call: op(*schema.flatten(call))
 
 

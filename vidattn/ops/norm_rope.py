@@ -1,13 +1,10 @@
 """q's and k's RMSNorm and RoPE in one kernel, for eager inference. It has no gradient, and no twin in PyTorch."""
 
-import functools
-import importlib.util
-
 import torch
 from torch import Tensor
 
+from vidattn.backends import readiness
 from vidattn.core import settings
-from vidattn.core.capabilities import architecture_of
 from vidattn.ops.cache import run_planned
 
 MAX_WIDTH = 8192  # channels of all heads, which one program holds
@@ -15,12 +12,7 @@ MAX_WIDTH = 8192  # channels of all heads, which one program holds
 
 def has_kernel(device: torch.device) -> bool:
     backend = settings.current().backend
-    return backend == "triton" or (backend is None and device.type == "cuda" and _runs_triton(device))
-
-
-@functools.cache
-def _runs_triton(device: torch.device) -> bool:
-    return importlib.util.find_spec("triton") is not None and architecture_of(device) is not None
+    return backend == "triton" or (backend is None and device.type == "cuda" and readiness.fault(device) is None)
 
 
 def norm_rope(

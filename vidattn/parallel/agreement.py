@@ -14,12 +14,13 @@ _TEXT = 160  # characters of a value or an error that other ranks are told
 
 
 class CallSignature(NamedTuple):
-    """What one rank is about to do. Only the lengths may differ from rank to rank."""
+    """What one rank is about to do. Only the lengths and the times may differ from rank to rank."""
 
     queries: int = 0
     keys: int = 0
     shared: dict[str, str] | None = None
     error: str | None = None
+    times: Sequence[Any] | None = None  # by which this rank would choose. All take those of the first
 
 
 def brief(value: object) -> str:

@@ -7,6 +7,7 @@ from torch import Tensor
 from vidattn.core.checks import as_scale, checked_inputs
 from vidattn.core.derivatives import needs_gradient
 from vidattn.core.grid import GridLike, as_grid, as_grids
+from vidattn.core.order import cdiv
 from vidattn.ops.attention import Inputs, nothing_to_attend
 from vidattn.parallel.agreement import CallSignature, agree, brief, check_signatures
 from vidattn.parallel.exchange import gather
@@ -14,6 +15,7 @@ from vidattn.parallel.ring_variants import Split, attend_on_ring, check_ring, pa
 from vidattn.parallel.transforms import check_transforms, run_constant
 from vidattn.parallel.ulysses import key_copies, ulysses_attention
 from vidattn.variants.base import Attention
+from vidattn.variants.cluster import Cluster, timing
 from vidattn.variants.registry import name_of
 
 _ANY_LENGTH = 2**31
@@ -84,11 +86,14 @@ def parallel_attention(
         if group is not None and key_mask is not None:
             key_mask = gather(key_mask.byte(), lengths, group, dim=1).bool().contiguous()
 
+    times, heads = signatures[0].times, cdiv(q.shape[2], len(signatures))
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.shape[2] == 0:  # With no head, this rank must still take part in the backward pass.
             nothing = sum(parameter.flatten()[:0].sum() for parameter in layer.parameters())
             return nothing_to_attend(Inputs(q, k, v)).out + nothing
-        return layer(q, k, v, grid=grid, key_grid=key_grid, key_mask=key_mask, scale=scale).to(q.dtype)
+        with timing.agreed(times, heads):
+            return layer(q, k, v, grid=grid, key_grid=key_grid, key_mask=key_mask, scale=scale).to(q.dtype)
 
     def across_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if ring is None or q.shape[2] == 0:
@@ -154,4 +159,5 @@ def _signature(
         "scale": None if scale is None else float(scale),
         "whether q, k or v needs a gradient": training,
     }
-    return CallSignature(q.shape[1], k.shape[1], {name: brief(value) for name, value in shared.items()})
+    times = timing.times_for(q, v) if isinstance(layer, Cluster) and layer._is_timed(q, k, v) else None
+    return CallSignature(q.shape[1], k.shape[1], {name: brief(value) for name, value in shared.items()}, times=times)

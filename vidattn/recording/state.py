@@ -75,6 +75,18 @@ def at_site(site: Site) -> Iterator[None]:
         THREAD.site = outer
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keeps this thread's passes within the block out of every log. The call around it counts as a first one."""
+    outer, THREAD.entry = THREAD.entry, new_entry(Label())
+    try:
+        yield
+    finally:
+        THREAD.entry = outer
+        if outer is not None:
+            outer.planned = True
+
+
 def new_entry(label: Label) -> Entry:
     """Returns an empty entry at this thread's site."""
     layer, step = (None, None) if THREAD.site is None else THREAD.site[:2]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ from vidattn.ops.attention import Inputs, nothing_to_attend
 from vidattn.recording.calls import Arguments, recorded, sees_calls
 
 _Forward = TypeVar("_Forward", bound=Callable[..., Any])
+# What timing may change on a GPU that was never measured: the precision, and with "all" also sparse to stock attention.
+Timing = Literal["precision", "all"] | None
 
 
 def _recordable(forward: _Forward) -> _Forward:
@@ -48,6 +50,7 @@ class Attention(nn.Module):
     _uses_grids = True  # If not, they are checked but change nothing, and `grid` need not fit the keys.
     _takes_hidden_states = _needs_hidden_states = False
     _shares_choices = False  # with the other guidance branches of a step
+    _timing: Timing = None  # Its rule sets this.
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Makes `forward` recordable, and notes whether it names `hidden_states`.
@@ -97,6 +100,10 @@ class Attention(nn.Module):
 
     def _check_inference(self, inputs: Inputs) -> None:
         """Refuses inputs that need a gradient, if a setting has none."""
+
+    def _prefers_stock(self, inputs: Inputs, grids: Grids) -> bool:
+        """Tells whether the call would run SDPA, as that was timed to be faster. A host may then run its own."""
+        return False
 
     def _type_name(self) -> str:
         """Returns the variant's `type`. The registry imports this module, so `schedule` supplies its `name_of`."""

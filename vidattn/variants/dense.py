@@ -1,5 +1,6 @@
 """Exact attention, by PyTorch's own kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,24 @@ def _note_under_vmap(info: Any, dims: tuple[int], out: Tensor) -> tuple[None, No
     return None, None
 
 
+def _pytorch_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, grouped: bool) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped).transpose(1, 2)
+
+
+def exact_attention(inputs: Inputs, scale: float | None, sdpa: Callable[..., Tensor] = _pytorch_sdpa) -> Tensor:
+    """Attends to all keys by `sdpa`. A row with no key gives 0."""
+    (q, k, v, key_mask), mask = inputs, None
+    if key_mask is not None:
+        # A weight of 0 does not stop a NaN.
+        k, v = (x.where(key_mask[:, :, None, None], 0) for x in (k, v))
+        # Back ends disagree on a row with no key. Letting it see the zeroed keys gives 0 on all of them.
+        mask = (key_mask | ~key_mask.any(1, keepdim=True))[:, None, None]
+    # The branch turns a symbolic comparison into the plain bool that SDPA needs under torch.compile.
+    grouped = True if q.shape[2] != k.shape[2] else False  # noqa: SIM210
+    return noted_sdpa(sdpa(q, k, v, mask, scale, grouped))
+
+
 @register("dense")
 class Dense(Attention):
     """`scaled_dot_product_attention`, bit for bit. The grids are checked, but change nothing.
@@ -47,22 +66,10 @@ class Dense(Attention):
         return "" if self.precision is None else f"precision={self.precision}"
 
     def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
-        q, k, v, key_mask = inputs
-        if runs_in_eight_bits(self.precision, q, k, v):
-            everything = Selection(0.0, None)
-            return block_sparse_attention(
-                inputs, (None, None), (_RUN, _RUN), everything, scale, precision=self.precision
-            )
-        mask = None
-        if key_mask is not None:
-            # A weight of 0 does not stop a NaN.
-            k, v = (x.where(key_mask[:, :, None, None], 0) for x in (k, v))
-            # Back ends disagree on a row with no key. Letting it see the zeroed keys gives 0 on all of them.
-            mask = (key_mask | ~key_mask.any(1, keepdim=True))[:, None, None]
-        # The branch turns a symbolic comparison into the plain bool that SDPA needs under torch.compile.
-        grouped = True if q.shape[2] != k.shape[2] else False  # noqa: SIM210
-        return noted_sdpa(self._sdpa(q, k, v, mask, scale, grouped))
+        if not runs_in_eight_bits(self.precision, inputs.q, inputs.k, inputs.v):
+            return exact_attention(inputs, scale, self._sdpa)
+        everything = Selection(0.0, None)
+        return block_sparse_attention(inputs, (None, None), (_RUN, _RUN), everything, scale, precision=self.precision)
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, grouped: bool) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped).transpose(1, 2)
+        return _pytorch_sdpa(q, k, v, mask, scale, grouped)

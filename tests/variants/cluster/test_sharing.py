@@ -160,7 +160,7 @@ def test_the_state_of_wan_14b_at_720p_fits_1_3_gb(monkeypatch):
         outputs = build(
             plan := vidattn.backends.plan.Plan(target), call._replace(inputs=placeholders(plan, call)), *rest
         )
-        sizes.append(sum(x.nbytes for x in outputs[2:]))
+        sizes.append(sum(x.nbytes for x in outputs[1:]))
         raise InterruptedError
 
     def placeholders(plan, call):

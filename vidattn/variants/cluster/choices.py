@@ -21,6 +21,9 @@ class Choices(NamedTuple):
     mean_query: Tensor | None = None  # fp32 [B, Hk, D]
     keep: Tensor | None = None  # uint8 [B, H, video query blocks, bytes]: a bit for each of the video's key blocks
 
+    def to(self, device: torch.device | str) -> "Choices":
+        return Choices(*(x.to(device) if isinstance(x, Tensor) else x for x in self))  # type: ignore[arg-type]
+
 
 class Lead(NamedTuple):
     """Whom a call follows: an earlier call in what is `given`, and the first part of its own batch in the rest."""

@@ -17,6 +17,7 @@ from vidattn.ops.library import attention_op
 from vidattn.variants.cluster import eager, pooling
 from vidattn.variants.cluster.choices import ALONE, Lead
 from vidattn.variants.cluster.correction import MAX_FUSED_HEAD_SIZE
+from vidattn.variants.cluster.memory import attend_in_groups
 from vidattn.variants.cluster.order import content_orders, empty_orders, sample, split_orders
 from vidattn.variants.cluster.passes import ClusterPasses, passes_of
 from vidattn.variants.cluster.pooling import Weighting
@@ -40,6 +41,9 @@ class ClusterCall(NamedTuple):
     @property
     def budget(self) -> Budget:
         return Budget(self.selection, self.blocking, self.max_error, self.across_heads)
+
+    def with_eight_bits(self, eight_bit: bool) -> "ClusterCall":
+        return self._replace(blocking=self.blocking._replace(eight_bit=eight_bit))
 
 
 class _Attended(NamedTuple):
@@ -99,14 +103,25 @@ def prepare(plan: Plan, call: ClusterCall, orders: Orders, into: _Attended) -> E
 
 
 def attend(
-    plan: Plan, call: ClusterCall, orders: Orders, eight_bit: EightBit | None, into: _Attended, lead: Lead = ALONE
+    plan: Plan,
+    call: ClusterCall,
+    orders: Orders,
+    eight_bit: EightBit | None,
+    into: _Attended,
+    lead: Lead = ALONE,
+    heads: int | None = None,
 ) -> None:
-    """Adds the steps that follow `prepare` and the ordering."""
+    """Adds the steps that follow `prepare` and the ordering. Given `heads`, it attends with so many at a time."""
     q, blocking, layout = call.inputs.q, call.blocking, _layout(call, orders, into)
     probed, results = call.max_error is not None, (into.blocks, into.weighting)
-    pooled = pooling.pool(plan, call.inputs, call.query_mask, blocking, orders, *results, eight_bit, probed, lead)
+    pooled = pooling.pool(
+        plan, call.inputs, call.query_mask, blocking, orders, *results, eight_bit, probed, lead, heads is not None
+    )
     select(plan, call.budget, q, call.query_mask, pooled, layout, lead)
-    blocks.forward(plan, q, pooled.permuted, blocking, layout, into.blocks)
+    if heads is None:
+        blocks.forward(plan, q, pooled.permuted, blocking, layout, into.blocks)
+    else:
+        attend_in_groups(plan, call.inputs, blocking, pooled, layout, into.blocks.output, heads)
     if call.corrects:
         out, grid = into.blocks.output.out, blocking.queries.grid
         passes: ClusterPasses = passes_of(plan) if out.shape[3] <= MAX_FUSED_HEAD_SIZE else eager

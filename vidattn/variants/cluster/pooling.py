@@ -85,8 +85,12 @@ def pool(
     eight_bit: EightBit | None,
     probed: bool,
     lead: Lead,
+    in_groups: bool,
 ) -> Pooled:
-    """Fills the bias, and all of `into` but its output. A `probed` call permutes k and v even in 8 bits."""
+    """Fills the bias, and all of `into` but its output.
+
+    In 8 bits or `in_groups` of heads, k and v are permuted later, and now only if the call is `probed`.
+    """
     (q, k, v, key_mask), passes, slots, leaves = inputs, passes_of(plan), blocking.keys.slots, None
     if lead.given.keep is None:
         leaves = _leaves(plan, q, query_mask, orders.queries, blocking, lead.parts)
@@ -94,19 +98,20 @@ def pool(
         plan.call(Tensor.copy_, by_part(weighting.query.mean, lead.parts), lead.given.mean_query)
     else:
         repeat_first_part(plan, weighting.query.mean, lead.parts)
-    if blocking.fill and not blocking.eight_bit:
+    permutes = not (blocking.eight_bit or in_groups)
+    if blocking.fill and permutes:
         rows = [x[:, :, slots:] for x in (into.k, into.v)]
     else:
         rows = [blocks.empty_means(plan, x, slots // LEAF, x.dtype) for x in (k, v)]
     centroids = Centroids(rows[0], rows[1], weighting.bias, plan.empty_like(weighting.bias))
     keys = Keys(k, v, orders.keys, into.occupancy, into.k, into.v)
-    if blocking.eight_bit:
+    if not permutes:
         k_rows, v_rows = (blocks.empty_means(plan, x, slots, x.dtype) if probed else None for x in (k, v))
         keys = keys._replace(k_rows=k_rows, v_rows=v_rows)
     passes.make_centroids(plan, keys, key_mask, weighting.query, blocking.softmax.scale, centroids)
     if eight_bit is not None and blocking.fill:
         eight_bit = eight_bit._replace(key_centroids=centroids.k, value_centroids=centroids.v)
-    sources = (k, v) if eight_bit else (into.k.transpose(1, 2), into.v.transpose(1, 2))
+    sources = (into.k.transpose(1, 2), into.v.transpose(1, 2)) if permutes else (k, v)
     permuted = Permuted(sources[0], sources[1], eight_bit, None)
     return Pooled(leaves, keys, centroids, permuted)
 

@@ -5,6 +5,7 @@ tokens gives other blocks, and so other errors. With one order and one mask, the
 Token2Tile (2026) also share a choice between branches.
 """
 
+import functools
 import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -18,17 +19,17 @@ from vidattn.core import handles
 from vidattn.core.context import CURRENT, Context, Numbers, is_capturing
 from vidattn.core.handles import Handle
 from vidattn.core.order import SerpentineOrder, cdiv
-from vidattn.core.params import Output
 from vidattn.core.records import map_leaves
 from vidattn.core.runs import BranchPlace
 from vidattn.core.torch_internals import may_be_checkpointed
 from vidattn.ops.attention import empty_output, sharing_pass
 from vidattn.ops.cache import run_planned
 from vidattn.ops.library import stateful_op
-from vidattn.variants.cluster import op
+from vidattn.variants.cluster import memory, op, timing
 from vidattn.variants.cluster.choices import Choices, Lead, fill_order, first_part
 from vidattn.variants.cluster.op import ClusterCall
 from vidattn.variants.cluster.passes import passes_of
+from vidattn.variants.dense import exact_attention
 
 
 class SharingCall(NamedTuple):
@@ -36,6 +37,8 @@ class SharingCall(NamedTuple):
     variant: Tensor  # a handle
     reuse: int
     numbers: Numbers
+    is_timed: bool  # `timing` may change the precision,
+    allows_stock: bool  # or choose the stock attention.
 
 
 class _Reused(NamedTuple):
@@ -64,8 +67,10 @@ def _spread_orders(plan: Plan, call: ClusterCall, given: Choices, flat: Tensor) 
         plan.call(fill_order, order, video, runs.grid.start - start, slots[..., runs.grid.tokens :])
 
 
-def _plan(plan: Plan, call: ClusterCall, lead: Lead, is_shared: bool, keeps_mask: bool) -> list[Tensor]:
-    """Returns the output and its LSE, the flat orders if none were given, and the mean query and the mask if asked."""
+def _plan(
+    plan: Plan, call: ClusterCall, lead: Lead, is_shared: bool, keeps_mask: bool, heads: int | None
+) -> list[Tensor]:
+    """Returns the output, the flat orders if none were given, and the mean query and the mask if asked."""
     made, given = [], lead.given
     flat, result = plan.empty_like(op.empty_call_orders(call)), map_leaves(plan.empty_like, op.empty_attended(call))
     orders = op.orders_of(call, flat)
@@ -78,13 +83,13 @@ def _plan(plan: Plan, call: ClusterCall, lead: Lead, is_shared: bool, keeps_mask
             given = _video_orders(leading, made[0])
         if not made or lead.parts > 1:
             _spread_orders(plan, call, given, flat)
-        op.attend(plan, call, orders, eight_bit, result, lead if call.max_error is None else Lead())
+        op.attend(plan, call, orders, eight_bit, result, lead if call.max_error is None else Lead(), heads)
     if keeps_mask:
         (rows, columns), keep = call.budget.video, first_part(result.keep, lead.parts)
         bits = plan.empty((*keep.shape[:2], rows, cdiv(columns, 8)), torch.uint8)
         passes_of(plan).pack_mask(plan, keep, columns, bits)
         made += [result.weighting.query.mean, bits]
-    return [*result.blocks.output, *made]
+    return [result.blocks.output.out, *made]
 
 
 def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[BranchPlace, int]:
@@ -104,8 +109,14 @@ def _place(context: Context | None, variant: Handle, q: Tensor) -> tuple[BranchP
     return place._replace(parts=1, is_followed=place.is_followed or number + size < context.samples), number % size
 
 
-def _run(sharing: SharingCall) -> Output:
+def _run(sharing: SharingCall) -> Tensor:
     call, variant, (q, k, _, _) = sharing.call, handles.find(sharing.variant), sharing.call.inputs
+    if may_be_checkpointed():  # Its second pass needs gradients. A graph that was compiled for inference cannot tell.
+        call = call.with_eight_bits(False) if call.blocking.auto_precision else call
+    elif sharing.is_timed:
+        if (answer := timing.fastest(call, sharing.allows_stock)) == "stock":
+            return exact_attention(call.inputs, call.blocking.softmax.scale).contiguous()
+        call = call.with_eight_bits(answer == "8bit")
     place, number = _place(sharing.numbers.context() or CURRENT.context, variant, q)
     stream = torch.accelerator.current_stream(q.device.index).stream_id if q.is_cuda else 0
     videos = (runs.grid[:3] for runs in call.blocking[:2])
@@ -117,25 +128,26 @@ def _run(sharing: SharingCall) -> Output:
     reused = older.pop(number, None)
     if reused is not None and reused.key != key:
         reused = None
-    choices = shared or (Choices() if reused is None else reused.orders)
+    choices = shared.to(q.device) if shared else (Choices() if reused is None else reused.orders)
 
     keeps_mask = place.is_followed and shared is None and call.max_error is None
     is_shared = shared is not None or place.parts > 1
-    out, lse, *made = run_planned(_plan, call, Lead(choices, place.parts), is_shared, keeps_mask)
+    run = functools.partial(run_planned, _plan, call, Lead(choices, place.parts), is_shared, keeps_mask)
+    out, *made = memory.within_memory(call.inputs, run)
     if choices.query_order is None and (place.is_followed or sharing.reuse > 1):
         choices = _video_orders(_leading_call(call, place.parts), made[0])
         reused = _Reused(key, choices, sharing.reuse)
     if keeps_mask:
         choices = choices._replace(mean_query=first_part(made[-2], place.parts), keep=made[-1])
     if place.is_followed:
-        by_call[number, key] = choices
+        by_call[number, key] = choices if memory.can_hold_choices(q) else choices.to("cpu")
     if reused is not None and reused.left > 1 and not place.ends_run:
         older[number] = reused._replace(left=reused.left - 1)
-    return Output(out, lse)
+    return out
 
 
-def _empty(sharing: SharingCall) -> Output:
-    return empty_output(sharing.call.inputs.q, sharing.call.inputs.v)
+def _empty(sharing: SharingCall) -> Tensor:
+    return empty_output(sharing.call.inputs.q, sharing.call.inputs.v).out
 
 
-sharing_op = stateful_op("cluster_sharing", SharingCall, Output, _empty, _run)
+sharing_op = stateful_op("cluster_sharing", SharingCall, _empty, _run)

@@ -13,10 +13,11 @@ from vidattn.core.order import SerpentineOrder
 from vidattn.core.precision import Precision, as_precision, check_precision
 from vidattn.core.selection import UNSET, Fill, Selection, has_fill, optional_share
 from vidattn.core.softmax import Softmax, with_positive_scale
-from vidattn.core.torch_internals import in_transform
+from vidattn.core.torch_internals import in_transform, may_be_checkpointed
 from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking
 from vidattn.variants.base import Attention
+from vidattn.variants.cluster import timing
 from vidattn.variants.cluster.centroids import KEY_BLOCK
 from vidattn.variants.cluster.correction import EXACT_ROWS, corrected
 from vidattn.variants.cluster.op import ClusterCall, cluster_op
@@ -85,7 +86,7 @@ class Cluster(Attention):
         self.block, self.fill, self.correction = block, has_fill(fill), correction
         self.precision = as_precision(precision, block)
 
-    def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
+    def _call(self, inputs: Inputs, grids: Grids, scale: float | None, is_inference: bool) -> ClusterCall:
         (q, scale), (_, k, v, key_mask) = with_positive_scale(inputs.q, scale), inputs
         grid, key_grid = or_whole(grids[0], q.shape[1]), or_whole(grids[1], k.shape[1])
         queries = SerpentineOrder(grid, q.shape[1], (1, 1, self.block))
@@ -93,18 +94,31 @@ class Cluster(Attention):
         blocking = Blocking(queries, keys, Softmax(scale), LEAF, self.fill).in_precision(self.precision, inputs)
         # In self-attention, a masked token's query is padding too.
         padded = key_mask is not None and q.shape[1] == k.shape[1] and same_grid(grid, key_grid)
-        is_inference = self.reuse > 1 or not _may_need_gradient(q, k, v)
         exact_rows, fused = EXACT_ROWS if self.correction else 0, self.correction and is_inference
         options = self.selection, exact_rows, bool(fused), padded, self.max_error, self.budget == "call"
-        call = ClusterCall(Inputs(q, k, v, key_mask), blocking, *options)
+        return ClusterCall(Inputs(q, k, v, key_mask), blocking, *options)
+
+    def _is_timed(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        return self._timing is not None and timing.is_timed_on(q.device) and not _may_need_gradient(q, k, v)
+
+    def _prefers_stock(self, inputs: Inputs, grids: Grids) -> bool:
+        may_choose = self._timing == "all" and self._is_timed(*inputs[:3]) and not may_be_checkpointed()
+        return may_choose and timing.fastest(self._call(inputs, grids, None, True), allows_stock=True) == "stock"
+
+    def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
+        is_inference, is_timed = self.reuse > 1 or not _may_need_gradient(*inputs[:3]), self._is_timed(*inputs[:3])
+        call = self._call(inputs, grids, scale, is_inference)
         # This op also returns less, and so allocates less, but torch.compile's CUDA graphs cannot hold it.
-        is_lean = (fused or blocking.eight_bit) and not torch.compiler.is_compiling()
+        is_lean = is_timed or ((call.corrects or call.blocking.eight_bit) and not torch.compiler.is_compiling())
         if self.reuse > 1 or (
             is_inference and (is_lean or CURRENT.has_branches or CURRENT.numbers) and not in_transform()
         ):
-            return sharing_op(SharingCall(call, self.handle.tensor, self.reuse, CURRENT.numbers or Numbers()))[0]
+            kept = self.handle.tensor, self.reuse, CURRENT.numbers or Numbers()
+            return sharing_op(SharingCall(call, *kept, is_timed, self._timing == "all"))
         exact, _, rows, out = cluster_op(call)[:4]
-        return out if fused or not self.correction else corrected(out, exact, rows, grid, key_mask if padded else None)
+        if call.corrects or not self.correction:
+            return out
+        return corrected(out, exact, rows, call.blocking.queries.grid, call.query_mask)
 
     def _check_inference(self, inputs: Inputs) -> None:
         check_precision(self.precision, *inputs[:3])
