@@ -2,12 +2,13 @@
 
 python -m benchmarks.cold_start
 
-It is the time of a first run of two blocks of Wan 1.3B at 81 frames, less that of the second.
+It is the time of `apply` and a first run of two blocks of Wan 1.3B at 81 frames, less that of the second.
 """
 
 import argparse
 import os
 import tempfile
+import time
 
 import vidattn
 from benchmarks import runs
@@ -22,10 +23,13 @@ def main() -> None:
     model = runs.random_model(spec)
     inputs = runs.prepared(spec.inputs(model.config, (21, 30, 52)), "cuda")
     runs.denoise(model, inputs, 1, applied=False)  # PyTorch's own libraries load here.
+    apply = vidattn.apply  # This imports it.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
-        vidattn.apply(model)
-        first, second = (runs.denoise(model, inputs, runs.STEPS, applied=True) for _ in range(2))
+        start = time.perf_counter()
+        apply(model)  # It builds one kernel, to see that Triton works.
+        first = time.perf_counter() - start + runs.denoise(model, inputs, runs.STEPS, applied=True)
+        second = runs.denoise(model, inputs, runs.STEPS, applied=True)
     save("cold_start", {"auto": {"wait s": first - second, "cores": os.cpu_count()}})
 
 

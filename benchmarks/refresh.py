@@ -24,6 +24,7 @@ COMMANDS = {
     "cold_start": ["cold_start"],
     "fidelity": ["fidelity outputs/footage --picture docs/images/fidelity.png"],
     "quality": ["quality time", "quality plot docs/images/quality.png"],
+    "memory": ["memory"],
     "older_gpus": ["older_gpus"],
     "zoo": ["zoo"],
     "runs": ["runs"],

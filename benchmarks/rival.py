@@ -4,8 +4,8 @@ python -m benchmarks.rival time             whole calls at a late step, against 
 python -m benchmarks.rival run              a whole run of Wan 1.3B at 81 frames, as `benchmarks.runs` times it
 python -m benchmarks.rival videos WEIGHTS   the footage model's PSNR, as `benchmarks.fidelity` measures it
 
-All need a GPU, and `pip install comfy-kitchen==0.2.44`. Its sparse kernels run as in ComfyUI's own node: after a fifth
-of the steps in dense attention. The row "node" has all of that node's defaults.
+All need a GPU, and `pip install comfy-kitchen==0.2.44`. The row "node" has the defaults of ComfyUI's own node, which in
+whole runs and videos include a fifth of the steps in dense attention.
 """
 
 import argparse
@@ -53,14 +53,11 @@ class Kitchen(vidattn.Attention):
 
 
 def configs() -> dict[str, Any]:
-    """Returns each contender's config. The rival gets our kernel for norm and RoPE, as ComfyUI has one of its own."""
+    """Returns both defaults. The node gets our kernel for norm and RoPE, as ComfyUI has one of its own."""
     vidattn.register("kitchen")(Kitchen)
     warmup = [{"steps": {"first": "20%"}, "attention": "dense"}]
-    return {"auto": "auto", "fast": "fast", "dense, 8bit": {"attention": PRESETS["dense, 8bit"]}} | {
-        f"comfy-kitchen {name}": {"attention": {"type": "kitchen", "kernel": name}, "fuse_norm_rope": True}
-        | ({"overrides": warmup} if options else {})
-        for name, options in KERNELS.items()
-    }
+    node = {"attention": {"type": "kitchen", "kernel": "node"}, "overrides": warmup, "fuse_norm_rope": True}
+    return {"auto": "auto", "comfy-kitchen node": node}
 
 
 def times() -> None:
@@ -78,8 +75,8 @@ def run() -> None:
     model = runs.random_model(spec)
     timed = partial(runs.timed_run, model, runs.prepared(spec.inputs(model.config, WAN_1B.grid), "cuda"), runs.STEPS)
     stock = timed()
-    for name in ("auto", "comfy-kitchen node"):
-        seconds = timed(contenders[name])
+    for name, config in contenders.items():
+        seconds = timed(config)
         save("rival", {f"{name}: {spec.label}, 81 frames": {"s": seconds, "ratio": stock / seconds}})
 
 

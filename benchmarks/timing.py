@@ -87,13 +87,12 @@ def directions(
     return calls
 
 
-def scratch_bytes(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> int:
-    """Returns the peak memory of a forward call, beyond its inputs and its output."""
+def peak_bytes(call: Callable[[], object]) -> int:
+    """Returns the most memory that a call holds, beyond what was held before it."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with torch.no_grad():
-        out = function(*tensors)
-    return torch.cuda.max_memory_allocated() - before - out.nbytes
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def random_inputs(tokens: int, heads: int, size: int) -> list[Tensor]:
@@ -113,6 +112,17 @@ def sdpa(
     with sdpa_kernel(backend):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return torch.nn.functional.scaled_dot_product_attention(*heads_first, **options).transpose(1, 2)
+
+
+def compare(name: str, setting: str, peers: Mapping[str, Callable[..., Tensor]], tensors: Sequence[Tensor]) -> None:
+    """Saves a row for each peer under `name`: its time each way, and its speed over the first peer's."""
+    first = None
+    for peer, function in peers.items():
+        times, row = {way: milliseconds(call) for way, call in directions(function, tensors).items()}, {}
+        first = first or times
+        for way, own in times.items():
+            row |= {f"{way} ms": own, f"{way} ratio": first[way] / own}
+        save(name, {f"{setting}: {peer}": row})
 
 
 def label(grid: Sequence[int], heads: int, size: int) -> str:
