@@ -16,6 +16,7 @@ def _load_library() -> None:
     sys.modules["vidattn"] = library = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(library)
+        importlib.import_module("vidattn.core")  # It refuses an old Python or PyTorch.
     except BaseException:
         del sys.modules["vidattn"]
         raise

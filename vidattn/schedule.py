@@ -23,9 +23,6 @@ from vidattn.recording.calls import sees_calls
 from vidattn.recording.entries import Label, Site
 from vidattn.recording.state import at_site
 from vidattn.variants.base import Attention
-from vidattn.variants.registry import name_of
-
-Attention._type_name = name_of  # type: ignore[method-assign, assignment]
 
 _MAX_BRANCH = 61  # Compiled code passes the branches as the bits of one integer.
 

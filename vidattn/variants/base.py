@@ -106,7 +106,7 @@ class Attention(nn.Module):
         return False
 
     def _type_name(self) -> str:
-        """Returns the variant's `type`. The registry imports this module, so `schedule` supplies its `name_of`."""
+        """Returns the variant's `type`. The registry imports this module, and puts its `name_of` here."""
         return type(self).__name__
 
     def _reuses_orders(self) -> bool:

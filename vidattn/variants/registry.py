@@ -53,6 +53,9 @@ def name_of(variant: object) -> str:
     return next((name for name, cls in VARIANTS.items() if cls is type(variant)), type(variant).__name__)
 
 
+Attention._type_name = name_of  # type: ignore[method-assign, assignment]
+
+
 def load_entry_points() -> list[ImportError]:
     """Registers the variants of all installed packages, and returns an error for each that cannot be."""
     errors = []
