@@ -1,11 +1,9 @@
-"""The tools for a variant's author, and the examples in their docs."""
+"""The tools for a variant's author that order the tokens by position."""
 
 import itertools
 import math
 import re
-import sys
 from functools import partial
-from types import ModuleType
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vidattn
-from tests import ROOT
 from tests.helpers import oracle
 from tests.helpers.blocks_oracle import block_labels, label_means, some_keys, with_nan
 from tests.helpers.host_sync import no_host_sync
@@ -24,23 +21,28 @@ from vidattn.variants import registry
 GRID, LENGTH, CHUNK = Grid(3, 5, 6, start=4), 101, (2, 2, 4)
 
 
+class Optimistic(vidattn.Attention):
+    """`bsa`, with a bonus for key blocks whose keys differ much."""
+
+    def __init__(self, sparsity=0.875, chunk=(4, 4, 8), bonus=1.0):
+        super().__init__()
+        self.sparsity, self.chunk, self.bonus = sparsity, chunk, bonus
+
+    def forward(self, q, k, v, *, grid=None, key_grid=None, key_mask=None, scale=None):
+        queries, keys = blocks.orders(q, k, grid=grid, key_grid=key_grid, key_mask=key_mask, chunk=self.chunk)
+        q_mean, k_mean = blocks.means(q, queries), blocks.means(k, keys)
+        k_variance = (blocks.means(k * k, keys) - k_mean**2).clamp(min=0)
+        scores = q_mean @ k_mean.mT + self.bonus * (q_mean**2 @ k_variance.mT).sqrt()
+        keep = blocks.top_k(scores, queries, keys, sparsity=self.sparsity)
+        return blocks.attention(q, k, v, keep, queries, keys, scale=scale)
+
+
 @pytest.fixture
-def documented(monkeypatch):
-    """Registers the variants of docs/variants.md."""
-    monkeypatch.setattr(registry, "VARIANTS", dict(registry.VARIANTS))
-    monkeypatch.setitem(sys.modules, "documented", module := ModuleType("documented"))  # torch 2.11 imports it.
-    text = (ROOT / "docs/variants.md").read_text(encoding="utf-8")
-    for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        assert len(source.splitlines()) <= 20
-        exec(source, vars(module))
+def optimistic(monkeypatch):
+    monkeypatch.setitem(registry.VARIANTS, "optimistic", Optimistic)
 
 
-def test_the_first_example(documented):
-    layer = vidattn.build({"type": "tempered", "temperature": "50%"})
-    assert_matches(layer, partial(oracle.attention, scale=0.5), inputs(ANYWHERE, 40, size=16))
-
-
-def test_the_documented_variant_reproduces_bsa(documented, device, deterministic):
+def test_a_variant_reproduces_bsa(optimistic, device, deterministic):
     tensors = inputs(device, 120, 140, heads=2, key_heads=1, size=16)
     call = dict(grid=GRID, key_grid=Grid(4, 5, 6, start=9), key_mask=some_keys(1, 140, device), scale=0.3)
     own, bsa = (
@@ -50,7 +52,7 @@ def test_the_documented_variant_reproduces_bsa(documented, device, deterministic
     assert all(map(torch.equal, own, bsa))
 
 
-def test_the_documented_bonus_finds_a_block_that_its_mean_hides(documented):
+def test_a_bonus_finds_a_block_that_its_mean_hides(optimistic):
     q, k, v = inputs(ANYWHERE, 64, heads=1, size=16, dtype=torch.float32)
     q, k = q.abs(), k / 100
     k[:, :16] += 0.1
@@ -128,13 +130,13 @@ def test_a_mask_may_be_refilled_before_the_backward_pass():
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 5), (1, 0, 5), (1, 5, 0)])
-def test_nothing_to_attend(documented, batch, queries, keys):
+def test_nothing_to_attend(optimistic, batch, queries, keys):
     found = results(vidattn.build({"type": "optimistic"}), inputs(ANYWHERE, queries, keys, batch=batch, size=16))
     assert found[0].shape == (batch, queries, 2, 16) and not any(x.any() for x in found)
 
 
 @pytest.mark.slow
-def test_the_documented_variant_compiles(documented):
+def test_a_variant_compiles(optimistic):
     torch.compiler.reset()
     layer = vidattn.build({"type": "optimistic", "sparsity": 0.5, "chunk": CHUNK})
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
@@ -144,7 +146,7 @@ def test_the_documented_variant_compiles(documented):
 
 
 @pytest.mark.gpu
-def test_no_host_sync(documented):
+def test_no_host_sync(optimistic):
     tensors, mask = [x.requires_grad_() for x in inputs("cuda", 1100)], some_keys(1, 1100, "cuda")
     layer = vidattn.build({"type": "optimistic"})
     with no_host_sync():

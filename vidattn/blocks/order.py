@@ -14,13 +14,17 @@ from vidattn.ops.orders import TokenOrder
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """How one call's queries or keys are cut into blocks: first the video's, then the context's. `orders` makes it."""
+    """How one call's queries or keys are cut into blocks: first the video's, then the context's.
+
+    `orders` and `content_orders` make it.
+    """
 
     _tokens: TokenOrder
     _mask: Tensor | None
     _batch: int
     _heads: int  # of q
     _of_keys: bool
+    _by_content: Tensor | None = None  # int32 [B, H or Hk, slots]: each slot's token, or -1
 
     @property
     def blocks(self) -> int:
@@ -80,14 +84,29 @@ def check_order(name: str, order: Order, x: Tensor | None = None) -> None:
             f"{name} was made for a batch of {order._batch} with {order._tokens.length} tokens, "
             f"got a tensor [B, S, H, D] of {list(x.shape)}"
         )
-    if order._mask is not None and order._mask.device != x.device:
-        raise ValueError(f"{name} has a key_mask on {order._mask.device}, got a tensor on {x.device}")
+    check_order_device(name, order, x)
+
+
+def check_order_device(name: str, order: Order, x: Tensor) -> None:
+    for what, own in (("has a key_mask", order._mask), ("was made", order._by_content)):
+        if own is not None and own.device != x.device:
+            raise ValueError(f"{name} {what} on {own.device}, got a tensor on {x.device}")
+
+
+def check_orders(query_order: Order, key_order: Order, q: Tensor | None = None, k: Tensor | None = None) -> None:
+    """Refuses orders that are swapped, or were not made for q and k."""
+    check_order("query_order", query_order, q)
+    check_order("key_order", key_order, k)
+    if query_order._of_keys or not key_order._of_keys:
+        raise ValueError("query_order and key_order must be the first and the second of the two that `orders` gives")
+    if q is not None and q.shape[2] != query_order._heads:
+        raise ValueError(f"query_order was made for {query_order._heads} heads, got a q with {q.shape[2]}")
+    if k is not None and key_order._by_content is not None and k.shape[2] != key_order._by_content.shape[1]:
+        raise ValueError(f"key_order was made for {key_order._by_content.shape[1]} heads, got a k with {k.shape[2]}")
 
 
 def check_pairs(name: str, pairs: Tensor, query_order: Order, key_order: Order) -> None:
-    """Refuses a table [B or 1, H or 1, query blocks, key blocks] of another shape, and orders that are swapped."""
-    if query_order._of_keys or not key_order._of_keys:
-        raise ValueError("query_order and key_order must be the first and the second of the two that `orders` gives")
+    """Refuses a table [B or 1, H or 1, query blocks, key blocks] of another shape."""
     batch, heads, rows, columns = pairs.shape
     broadcasts = (batch == query_order._batch or batch == 1) and (heads == query_order._heads or heads == 1)
     if not broadcasts or rows != query_order.blocks or columns != key_order.blocks:

@@ -31,9 +31,16 @@ def means_and_sizes(*pairs: tuple[Tensor, Order]) -> list[tuple[Tensor, Tensor]]
 
     With each come the unmasked tokens of its blocks, int32 [B, H or Hk, blocks].
     """
-    results = block_means(*(OrderedTokens(x, order._mask, order._tokens) for x, order in pairs))
+    results = block_means(*(_ordered(x, order) for x, order in pairs))
     return [(_repeated(pooled, pairs[0][1]._heads), sizes) for pooled, sizes in results]
 
 
+def _ordered(x: Tensor, order: Order) -> OrderedTokens:
+    tokens = order._by_content
+    if tokens is not None and tokens.shape[1] != x.shape[2]:  # Each head has an order of its own.
+        x, tokens = x.repeat_interleave(order._heads // x.shape[2], 2), _repeated(tokens, order._heads)
+    return OrderedTokens(x, order._mask, order._tokens, tokens)
+
+
 def _repeated(x: Tensor, heads: int) -> Tensor:
-    return x if x.shape[1] == heads else x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)

@@ -1,11 +1,11 @@
 """Keeps the best key blocks of each query block."""
 
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
-from vidattn.blocks.order import Order, check_order, check_pairs
+from vidattn.blocks.order import Order, check_order_device, check_orders, check_pairs
 from vidattn.core.checks import check_tensor
 from vidattn.core.scalars import plain_number
 from vidattn.core.selection import Selection
@@ -20,6 +20,7 @@ def top_k(
     count: int | None = None,
     sparsity: float | None = None,
     cdf_threshold: float | None = None,
+    budget: Literal["block", "head", "call"] = "block",
 ) -> Tensor:
     """Returns which pairs of blocks to keep, as bool [B, H or 1, query blocks, key blocks].
 
@@ -32,23 +33,28 @@ def top_k(
         count: the number of blocks to keep.
         sparsity: the share of blocks to skip. The number kept is rounded down.
         cdf_threshold: keep the best blocks while their share of the softmax over the video's scores stays within this.
+        budget: with `head`, a head keeps its best pairs, whichever query blocks they belong to, so `count` and
+            `sparsity` hold on average. With `call`, a sample's heads compete too. Each block still keeps its best.
     """
     check_tensor("scores", scores, "[B or 1, H or 1, query blocks, key blocks]")
     if not scores.is_floating_point():
         raise TypeError(f"scores must be floating point, got {scores.dtype}")
-    check_order("query_order", query_order)
-    check_order("key_order", key_order)
+    check_orders(query_order, key_order)
     check_pairs("scores", scores, query_order, key_order)
-    key_mask = key_order._mask
-    if key_mask is not None and key_mask.device != scores.device:
-        raise ValueError(f"scores must be on the key_mask's device, {key_mask.device}, got {scores.device}")
+    check_order_device("key_order", key_order, scores)
+    if budget not in ("block", "head", "call"):
+        raise ValueError(f"budget must be 'block', 'head' or 'call', got {budget!r}")
+    if budget != "block" and cdf_threshold is not None:
+        raise ValueError(f"cdf_threshold gives each query block a budget of its own, so budget cannot be {budget!r}")
     if count is None and sparsity is None and cdf_threshold is None:
         raise ValueError("top_k needs count, sparsity or cdf_threshold")
     selection, count = Selection.of(1.0 if sparsity is None else sparsity, cdf_threshold), _as_count(count)
-    scores = scores.detach().float().expand(key_order._batch, -1, -1, -1)
+    heads = -1 if key_order._by_content is None else key_order._heads
+    scores = scores.detach().float().expand(key_order._batch, heads, -1, -1)
     if scores.numel() == 0:
         return torch.ones_like(scores, dtype=torch.bool)
-    return top_blocks(TopCall(scores, key_mask, query_order._tokens, key_order._tokens, selection, count))
+    orders = key_order._mask, key_order._by_content, query_order._tokens, key_order._tokens
+    return top_blocks(TopCall(scores, *orders, selection, count, budget != "block", budget == "call"))
 
 
 def _as_count(value: int | None) -> int:

@@ -136,6 +136,30 @@ def stateful_op(
     return lambda call: op(*schema.flatten(call))
 
 
+def gradient_free_op(
+    name: str,
+    call_type: type[CallT],
+    results: int,
+    empty: Callable[[CallT], Sequence[Tensor]],
+    forward: Callable[[Plan, CallT], Sequence[Tensor]],
+) -> Op[CallT]:
+    """Defines an op that detaches its inputs. `forward` plans and returns two or more results, shaped as by `empty`."""
+    schema = Schema(call_type)
+
+    def plan_forward(plan: Plan, *flat: Any) -> Sequence[Tensor]:
+        return forward(plan, schema.unflatten(flat))
+
+    op = define_op(
+        name,
+        schema.arguments,
+        results,
+        run=functools.partial(run_planned, plan_forward),
+        fake=lambda *flat: tuple(empty(schema.unflatten(flat))),
+        gradients=lambda *_: (None,) * len(schema.arguments),
+    )
+    return lambda call: op(*[x.detach() if isinstance(x, Tensor) else x for x in schema.flatten(call)])
+
+
 def _planned_result(
     plan: Plan, call: CallT, empty: Callable[[CallT], ResultT], forward: Callable[[Plan, CallT, ResultT], None]
 ) -> list[Tensor]:

@@ -58,25 +58,26 @@ class TokenOrder(NamedTuple):
         return not self.tiled and self.grid.width == self.length
 
 
-def slot_tokens(plan: Plan, order: TokenOrder) -> Tensor:
-    """Returns each slot's token or -1, as a constant int32 [1, 1, slots]."""
+def slot_tokens(plan: Plan, order: TokenOrder, given: Tensor | None = None) -> Tensor:
+    """Returns each slot's token or -1: those `given`, int32 [B, H, slots], or else a constant [1, 1, slots]."""
+    if given is not None:
+        return plan.contiguous(given)
     with plan.once():
         if order.tiled:
             return plan.compute((1, 1, order.slots), torch.int32, _tile_tokens, order, plan.target.device)
         return backend_of(plan).serpentine_order(plan, SerpentineOrder(order.grid, order.length, order.chunk))
 
 
-def token_blocks(plan: Plan, order: TokenOrder) -> Tensor:
-    """Returns each token's block, as a constant int32 [length]."""
-    tokens = slot_tokens(plan, order)
-    with plan.once():
-        return plan.compute((order.length,), torch.int32, _token_blocks, tokens, order)
+def token_blocks(plan: Plan, order: TokenOrder, tokens: Tensor) -> Tensor:
+    """Returns each token's block, int32 [B or 1, H or 1, length], for the `slot_tokens`."""
+    with plan.once(tokens):
+        return plan.compute((*tokens.shape[:2], order.length), torch.int32, _token_blocks, tokens, order)
 
 
-def block_sizes(plan: Plan, order: TokenOrder, mask: Tensor | None, batch: int) -> Tensor:
-    """Returns the number of unmasked tokens in each block, int32 [B, 1, blocks]. With no mask it is a constant."""
-    tokens, shape = slot_tokens(plan, order), (batch, 1, order.blocks)
-    with plan.once(*([] if mask is None else [mask])):
+def block_sizes(plan: Plan, order: TokenOrder, tokens: Tensor, mask: Tensor | None, batch: int) -> Tensor:
+    """Returns the number of unmasked tokens in each block, int32 [B, H or 1, blocks], for the `slot_tokens`."""
+    shape = batch, tokens.shape[1], order.blocks
+    with plan.once(tokens, *([] if mask is None else [mask])):
         return plan.compute(shape, torch.int32, _block_sizes, tokens, mask, shape)
 
 
@@ -98,12 +99,13 @@ def _tile_tokens(order: TokenOrder, device: torch.device) -> Tensor:
 
 def _token_blocks(tokens: Tensor, order: TokenOrder) -> Tensor:
     blocks = torch.arange(order.slots, dtype=torch.int32, device=tokens.device) // order.block
-    places = tokens.flatten().long() % (order.length + 1)  # The holes land past the end.
-    return blocks.new_zeros(order.length + 1).scatter_(0, places, blocks)[: order.length]
+    places = tokens.long() % (order.length + 1)  # The holes land past the end.
+    found = blocks.new_zeros((*tokens.shape[:2], order.length + 1))
+    return found.scatter_(2, places, blocks.expand_as(places))[..., : order.length]
 
 
 def _block_sizes(tokens: Tensor, mask: Tensor | None, shape: tuple[int, int, int]) -> Tensor:
     valid = tokens >= 0
     if mask is not None:
-        valid = valid & mask[:, tokens[0]]
+        valid = valid & mask[:, None].take_along_dim(tokens.long().clamp(min=0), 2)
     return valid.unflatten(2, (shape[2], -1)).sum(3, dtype=torch.int32).expand(shape)

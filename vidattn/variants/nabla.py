@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vidattn import blocks
+from vidattn.blocks.order import Order
 from vidattn.blocks.pooling import means_and_sizes
 from vidattn.core.checks import as_count
 from vidattn.core.grid import Grids
@@ -78,7 +79,7 @@ class Nabla(Attention):
         return f"cdf_threshold={self.cdf_threshold}, {boxes}, precision={self.precision}"
 
 
-def _by_mass(scores: Tensor, queries: blocks.Order, keys: blocks.Order, share: float) -> Tensor:
+def _by_mass(scores: Tensor, queries: Order, keys: Order, share: float) -> Tensor:
     """Keeps the best tiles up to and including the one that crosses `share`, which `top_k` stops short of."""
     keep = blocks.top_k(scores, queries, keys, cdf_threshold=share)
     # `top_k` always keeps the best tile, which may have crossed already.

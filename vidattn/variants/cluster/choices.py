@@ -30,6 +30,7 @@ class Lead(NamedTuple):
 
     given: Choices = Choices()
     parts: int = 1
+    mask: Tensor | None = None  # in place of any choice: bool [B or 1, H or 1, query blocks, key blocks]
 
 
 ALONE = Lead()

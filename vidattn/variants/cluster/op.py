@@ -1,4 +1,4 @@
-"""The op of `cluster` that chooses everything in each call, and the steps that it shares with `sharing`."""
+"""The op of `cluster` that chooses everything in each call, and the steps that it shares with `sharing` and `parts`."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vidattn.backends.plan import Plan
+from vidattn.core.grid import same_grid
 from vidattn.core.layouts import Blocks
 from vidattn.core.params import InputGrads, Output, OutputGrads
 from vidattn.core.precision import EightBit
@@ -16,12 +17,21 @@ from vidattn.ops.blocks import Blocking, BlockResult, Orders
 from vidattn.ops.library import attention_op
 from vidattn.variants.cluster import eager, pooling
 from vidattn.variants.cluster.choices import ALONE, Lead
-from vidattn.variants.cluster.correction import MAX_FUSED_HEAD_SIZE
+from vidattn.variants.cluster.correction import EXACT_ROWS, MAX_FUSED_HEAD_SIZE, corrected
 from vidattn.variants.cluster.memory import attend_in_groups
 from vidattn.variants.cluster.order import content_orders, empty_orders, sample, split_orders
 from vidattn.variants.cluster.passes import ClusterPasses, passes_of
 from vidattn.variants.cluster.pooling import Weighting
 from vidattn.variants.cluster.selection import Budget, select
+
+_KEEP_ALL = Selection(0.0, None)
+
+
+def may_need_gradient(*tensors: Tensor) -> bool:
+    """Returns whether autograd may reach a call. A traced graph may later get other inputs, and vmap hides them."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
+    return any(x.requires_grad or torch.func.debug_unwrap(x) is not x for x in tensors)
 
 
 class ClusterCall(NamedTuple):
@@ -33,6 +43,29 @@ class ClusterCall(NamedTuple):
     masks_queries: bool  # The key mask also hides queries from the selection and from the correction's fit.
     max_error: float | None
     across_heads: bool
+
+    @staticmethod
+    def of(
+        inputs: Inputs,
+        blocking: Blocking,
+        correction: bool = False,
+        is_inference: bool = False,
+        selection: Selection = _KEEP_ALL,
+        max_error: float | None = None,
+        across_heads: bool = False,
+    ) -> "ClusterCall":
+        (q, k, _, key_mask), grids = inputs, (blocking.queries.grid, blocking.keys.grid)
+        # In self-attention, a masked token's query is padding too.
+        padded = key_mask is not None and q.shape[1] == k.shape[1] and same_grid(*grids)
+        exact_rows, fused = EXACT_ROWS if correction else 0, correction and is_inference
+        return ClusterCall(inputs, blocking, selection, exact_rows, bool(fused), padded, max_error, across_heads)
+
+    def output(self, result: tuple[Tensor, ...]) -> Tensor:
+        """Returns the output among the leaves of a `ClusterResult`, with any correction that the op has left."""
+        exact, _, rows, out = result[:4]
+        if self.corrects or not self.exact_rows:
+            return out
+        return corrected(out, exact, rows, self.blocking.queries.grid, self.query_mask)
 
     @property
     def query_mask(self) -> Tensor | None:
@@ -54,9 +87,14 @@ class _Attended(NamedTuple):
     weighting: Weighting
 
 
-class _ClusterResult(NamedTuple):
+class ClusterResult(NamedTuple):
+    """Its leaves start with the exact rows' output and LSE, their numbers, and the sparse output."""
+
     attended: _Attended
     orders: Tensor
+
+
+DIFFERENTIABLE = "attended_blocks_output_out", "attended_exact_out"
 
 
 def empty_attended(call: ClusterCall) -> _Attended:
@@ -69,6 +107,10 @@ def empty_attended(call: ClusterCall) -> _Attended:
 
 def empty_call_orders(call: ClusterCall) -> Tensor:
     return empty_orders(call.inputs.q, call.inputs.k, call.blocking.queries, call.blocking.keys)
+
+
+def empty_result(call: ClusterCall) -> ClusterResult:
+    return ClusterResult(empty_attended(call), empty_call_orders(call))
 
 
 def orders_of(call: ClusterCall, flat: Tensor) -> Orders:
@@ -135,16 +177,14 @@ def plan_orders(plan: Plan, call: ClusterCall, into: Tensor) -> None:
     content_orders(plan, call.inputs, call.blocking.queries, call.blocking.keys, into, call.blocking.softmax.scale)
 
 
-def _forward(plan: Plan, call: ClusterCall, into: _ClusterResult) -> None:
+def _forward(plan: Plan, call: ClusterCall, into: ClusterResult) -> None:
     orders = orders_of(call, into.orders)
     eight_bit = prepare(plan, call, orders, into.attended)
     plan_orders(plan, call, into.orders)
     attend(plan, call, orders, eight_bit, into.attended)
 
 
-def _backward(
-    plan: Plan, call: ClusterCall, result: _ClusterResult, grads: tuple[Tensor, ...], into: InputGrads
-) -> None:
+def backward(plan: Plan, call: ClusterCall, result: ClusterResult, grads: tuple[Tensor, ...], into: InputGrads) -> None:
     if call.corrects:
         raise RuntimeError("cluster's correction was traced for inference, and has no gradient: trace it with one")
     orders, attended, (out_grad, exact_grad) = orders_of(call, result.orders), result.attended, grads
@@ -161,14 +201,13 @@ def _backward(
         plan.call(Tensor.index_add_, into.q, 1, attended.rows, q_grad)
 
 
-# Its leaves start with the exact rows' output and LSE, their numbers, and the sparse output.
 cluster_op = attention_op(
     "cluster",
     ClusterCall,
-    _ClusterResult,
-    lambda call: _ClusterResult(empty_attended(call), empty_call_orders(call)),
+    ClusterResult,
+    empty_result,
     _forward,
-    _backward,
-    differentiable=("attended_blocks_output_out", "attended_exact_out"),
+    backward,
+    differentiable=DIFFERENTIABLE,
     reads_kv=lambda call: call.exact_rows > 0,
 )

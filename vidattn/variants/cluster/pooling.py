@@ -92,7 +92,7 @@ def pool(
     In 8 bits or `in_groups` of heads, k and v are permuted later, and now only if the call is `probed`.
     """
     (q, k, v, key_mask), passes, slots, leaves = inputs, passes_of(plan), blocking.keys.slots, None
-    if lead.given.keep is None:
+    if lead.given.keep is None and lead.mask is None:
         leaves = _leaves(plan, q, query_mask, orders.queries, blocking, lead.parts)
     if lead.given.mean_query is not None:
         plan.call(Tensor.copy_, by_part(weighting.query.mean, lead.parts), lead.given.mean_query)

@@ -69,6 +69,9 @@ def select(
     plan: Plan, budget: Budget, q: Tensor, query_mask: Tensor | None, pooled: Pooled, layout: Blocks, lead: Lead
 ) -> None:
     """Fills `layout.keep`, with the mask that is given or else with that of the batch's first part."""
+    if lead.mask is not None:
+        plan.call(Tensor.copy_, layout.keep, lead.mask)
+        return
     if lead.given.keep is not None:
         with plan.aside(layout.keep):
             passes_of(plan).unpack_mask(plan, layout.keep, budget.video[1], lead.given.keep)

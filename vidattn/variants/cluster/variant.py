@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vidattn.core.checks import check_inference
 from vidattn.core.context import CURRENT, Numbers
-from vidattn.core.grid import Grids, or_whole, same_grid
+from vidattn.core.grid import Grids, or_whole
 from vidattn.core.handles import Handle
 from vidattn.core.order import SerpentineOrder
 from vidattn.core.precision import Precision, as_precision, check_precision
@@ -19,18 +19,10 @@ from vidattn.ops.blocks import Blocking
 from vidattn.variants.base import Attention
 from vidattn.variants.cluster import timing
 from vidattn.variants.cluster.centroids import KEY_BLOCK
-from vidattn.variants.cluster.correction import EXACT_ROWS, corrected
-from vidattn.variants.cluster.op import ClusterCall, cluster_op
+from vidattn.variants.cluster.op import ClusterCall, cluster_op, may_need_gradient
 from vidattn.variants.cluster.sharing import SharingCall, sharing_op
 from vidattn.variants.cluster.tree import LEAF
 from vidattn.variants.registry import register
-
-
-def _may_need_gradient(*tensors: Tensor) -> bool:
-    """Returns whether autograd may reach a call. A traced graph may later get other inputs, and vmap hides them."""
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return torch.is_grad_enabled()
-    return any(x.requires_grad or torch.func.debug_unwrap(x) is not x for x in tensors)
 
 
 @register("cluster")
@@ -92,21 +84,18 @@ class Cluster(Attention):
         queries = SerpentineOrder(grid, q.shape[1], (1, 1, self.block))
         keys = SerpentineOrder(key_grid, k.shape[1], (1, 1, KEY_BLOCK))
         blocking = Blocking(queries, keys, Softmax(scale), LEAF, self.fill).in_precision(self.precision, inputs)
-        # In self-attention, a masked token's query is padding too.
-        padded = key_mask is not None and q.shape[1] == k.shape[1] and same_grid(grid, key_grid)
-        exact_rows, fused = EXACT_ROWS if self.correction else 0, self.correction and is_inference
-        options = self.selection, exact_rows, bool(fused), padded, self.max_error, self.budget == "call"
-        return ClusterCall(Inputs(q, k, v, key_mask), blocking, *options)
+        options = self.correction, is_inference, self.selection, self.max_error, self.budget == "call"
+        return ClusterCall.of(Inputs(q, k, v, key_mask), blocking, *options)
 
     def _is_timed(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
-        return self._timing is not None and timing.is_timed_on(q.device) and not _may_need_gradient(q, k, v)
+        return self._timing is not None and timing.is_timed_on(q.device) and not may_need_gradient(q, k, v)
 
     def _prefers_stock(self, inputs: Inputs, grids: Grids) -> bool:
         may_choose = self._timing == "all" and self._is_timed(*inputs[:3]) and not may_be_checkpointed()
         return may_choose and timing.fastest(self._call(inputs, grids, None, True), allows_stock=True) == "stock"
 
     def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
-        is_inference, is_timed = self.reuse > 1 or not _may_need_gradient(*inputs[:3]), self._is_timed(*inputs[:3])
+        is_inference, is_timed = self.reuse > 1 or not may_need_gradient(*inputs[:3]), self._is_timed(*inputs[:3])
         call = self._call(inputs, grids, scale, is_inference)
         # This op also returns less, and so allocates less, but torch.compile's CUDA graphs cannot hold it.
         is_lean = is_timed or ((call.corrects or call.blocking.eight_bit) and not torch.compiler.is_compiling())
@@ -115,10 +104,7 @@ class Cluster(Attention):
         ):
             kept = self.handle.tensor, self.reuse, CURRENT.numbers or Numbers()
             return sharing_op(SharingCall(call, *kept, is_timed, self._timing == "all"))
-        exact, _, rows, out = cluster_op(call)[:4]
-        if call.corrects or not self.correction:
-            return out
-        return corrected(out, exact, rows, call.blocking.queries.grid, call.query_mask)
+        return call.output(cluster_op(call))
 
     def _check_inference(self, inputs: Inputs) -> None:
         check_precision(self.precision, *inputs[:3])
