@@ -2,8 +2,7 @@
 
 import collections
 import functools
-import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +12,11 @@ from vidattn.config.build import Sizes
 from vidattn.config.reader import Source
 from vidattn.config.rules import load
 from vidattn.config.saved import SavedWeights, weights_beside
-from vidattn.config.types import TRANSFORMERS, Config, Rule, Size
-from vidattn.core.checks import as_count, check_tensor
+from vidattn.config.types import FIRST_STEP, TRANSFORMERS, Config, Rule, Size
+from vidattn.core.checks import as_count, as_integer, check_tensor
 from vidattn.core.context import CURRENT, Context, Numbers, in_context
 from vidattn.core.handles import Handle
+from vidattn.core.position import Position, as_position, position_from_shape
 from vidattn.core.runs import Runs, Step
 from vidattn.core.torch_internals import constant_while_compiling, never_compiled
 from vidattn.recording.calls import sees_calls
@@ -52,8 +52,34 @@ class Choice(NamedTuple):
         return all(limit is None or limit < tokens for size, _ in self.by_size for limit in size.as_lengths())
 
 
-def attend(variant: nn.Module, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor | None, **options: Any) -> Tensor:
-    """Calls a variant, with the layer's input if it takes that."""
+def position_at(layer: int | None, step: Step | None) -> Position:
+    """Returns a host's position. `FIRST_STEP` only stands in for a step that is unknown."""
+    return Position(layer) if step is None or step == FIRST_STEP else Position(layer, *step)
+
+
+def position_names(variants: Iterable[nn.Module]) -> frozenset[str]:
+    """Returns the fields of `Position` that any of the variants takes."""
+    return frozenset(name for variant in variants for name in getattr(variant, "_takes_position", ()))
+
+
+def attend(
+    variant: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    hidden_states: Tensor | None,
+    position: Position | None = None,
+    /,
+    **options: Any,
+) -> Tensor:
+    """Calls a variant, with the layer's input and position if it takes them.
+
+    The position defaults to the variant's layer in its schedule, and the step of the current context.
+    """
+    if getattr(variant, "_takes_position", ()):
+        if position is None:
+            position = position_at(variant._layer_in_schedule, CURRENT.context and CURRENT.context.step)
+        options |= variant._position_keywords(position)
     if hidden_states is not None and getattr(variant, "_takes_hidden_states", False):
         if isinstance(hidden_states, Tensor) and hidden_states.shape[:1] != q.shape[:1]:
             shapes = f"{list(hidden_states.shape)} and {list(q.shape)}"
@@ -66,24 +92,17 @@ def attend(variant: nn.Module, q: Tensor, k: Tensor, v: Tensor, hidden_states: T
 
 def as_step(step: object, total: object, total_name: str) -> Step:
     """Returns step `step` of `total`, or refuses it."""
-    found = Step(_as_integer("step", step), _as_integer(total_name, total))
+    found = Step(as_integer("step", step), as_integer(total_name, total))
     if not 0 <= found.number < found.total:
         raise ValueError(f"step must be at least 0 and below {total_name}, got step {step} of {total}")
     return found
-
-
-def _as_integer(name: str, value: Any) -> int:
-    try:
-        return value if isinstance(value, int) else operator.index(value)  # The latter would fix a symbolic one.
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
 def _as_branches(branch: Any) -> tuple[int, ...]:
     """Returns the argument `branch` as one number for each equal part of the batch, or as none."""
     if branch is None:
         return ()
-    numbers = tuple([_as_integer("branch", x) for x in (branch if isinstance(branch, tuple | list) else (branch,))])
+    numbers = tuple([as_integer("branch", x) for x in (branch if isinstance(branch, tuple | list) else (branch,))])
     is_repeated = any(number == other for n, number in enumerate(numbers) for other in numbers[:n])
     if not numbers or is_repeated or not all(0 <= number <= _MAX_BRANCH for number in numbers):
         raise ValueError(
@@ -121,6 +140,7 @@ class LayerSchedule(nn.Module):
         self.shares = any(variant._shares_choices for variant in inner)
         self.reuses = any(variant._reuses_orders() for variant in inner)
         self.handle = Handle((runs or Runs(), layer or 0))
+        self.layer_as_shape = Position(layer).as_shape(["layer"], "cpu")
 
     def choose(self, step: Step | None, transformer: str | None = None, size: tuple[int, int] | None = None) -> Choice:
         """Returns what runs at a step.
@@ -156,6 +176,7 @@ class LayerSchedule(nn.Module):
         branch: int | Sequence[int] | None = None,
         run: Hashable = None,
         hidden_states: Tensor | None = None,
+        _knows_layer: bool = True,
         **options: Any,
     ) -> Tensor:
         """Does what `AttentionSchedule.forward` does, for this layer."""
@@ -166,7 +187,12 @@ class LayerSchedule(nn.Module):
             raise ValueError(f"branch names {len(branches)} equal parts of the batch, but that has {len(q)} samples")
         if self.reuses and at is None:
             raise TypeError("reuse keeps an order for one video, so it needs the arguments step and steps")
-        arguments = self.choose(at, transformer, (q.shape[1], k.shape[1])).otherwise, q, k, v, hidden_states
+        variant, position = self.choose(at, transformer, (q.shape[1], k.shape[1])).otherwise, None
+        if getattr(variant, "_takes_position", ()):
+            position = as_position(
+                position_from_shape(self.layer_as_shape if _knows_layer else None).layer, step, steps
+            )
+        arguments = variant, q, k, v, hidden_states, position
         if not sees_calls():
             return self._attend(run, at, branches, *arguments, **options)
         with at_site(self.site(self.layer, at, transformer)):
@@ -241,6 +267,7 @@ class AttentionSchedule(nn.Module):
             `vidattn.save` wrote brings the weights that lie beside it.
         layers: the number of the model's self-attention layers.
         dim: the channels of a layer's input. Only variants with parameters need it, `heads` and `head_dim`.
+        transformer: whose weights to load from a saved folder that holds several, such as "transformer_2".
 
     Raises:
         ConfigError: the config is wrong, or names a layer that the model lacks.
@@ -254,6 +281,7 @@ class AttentionSchedule(nn.Module):
         dim: int | None = None,
         heads: int | None = None,
         head_dim: int | None = None,
+        transformer: str | None = None,
     ) -> None:
         super().__init__()
         given = {"dim": dim, "heads": heads, "head_dim": head_dim}
@@ -262,12 +290,15 @@ class AttentionSchedule(nn.Module):
         by_layer = self._config.by_layer(as_count("layers", layers), "the model")
         runs = Runs()
         self.layers = nn.ModuleList(LayerSchedule(rules, sizes, n, runs) for n, rules in enumerate(by_layer))
+        for layer in self.layers if len(self) > 1 else ():  # A host that cannot number its layers builds one.
+            for variant in layer.children():
+                variant._layer_in_schedule = layer.layer
         self._layers_differ = len(self) > 1 and bool(self.state_dict() or any(each.reuses for each in self))
         if self.state_dict() and (path := weights_beside(self._config)) is not None:
-            self._load(SavedWeights(path))
+            self._load(SavedWeights(path), transformer)
 
-    def _load(self, saved: SavedWeights) -> None:
-        (checkpoint := saved.checkpoint(None)).check_layers(len(self))
+    def _load(self, saved: SavedWeights, transformer: str | None) -> None:
+        (checkpoint := saved.checkpoint(transformer)).check_layers(len(self))
         for number, layer in enumerate(self):
             for name, variant in layer.named_children():
                 if not (wanted := variant.state_dict()):
@@ -284,7 +315,7 @@ class AttentionSchedule(nn.Module):
         return iter(self.layers)
 
     def __getitem__(self, layer: int) -> nn.Module:
-        layer = _as_integer("layer", layer)
+        layer = as_integer("layer", layer)
         if not -len(self) <= layer < len(self):
             raise ValueError(f"layer must be 0 to {len(self) - 1}, or {-len(self)} to -1, got {layer}")
         return self.layers[layer]
@@ -327,6 +358,7 @@ class AttentionSchedule(nn.Module):
                 raise TypeError("branches share their choices layer by layer, so branch needs the argument layer")
             if self._layers_differ:
                 raise TypeError("each layer has weights or state of its own here, so the call needs the argument layer")
+            options["_knows_layer"] = len(self) == 1
             if sees_calls():  # The first layer serves the call, but it is not that layer's.
                 with at_site(next(iter(self)).site(None, at, transformer)):
                     return self[0](q, k, v, **options)

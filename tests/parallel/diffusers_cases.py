@@ -13,10 +13,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import vidattn
 from tests.helpers import oracle, tiny_models
+from tests.helpers.placed import Placed
 from tests.parallel.attention_cases import BSA, DENSE, SMALL, SOFTPICK
 from vidattn.config.rules import load
 from vidattn.diffusers.forward.hooks import installation_of, temporarily_installed
 from vidattn.diffusers.installation import Installation
+from vidattn.variants.registry import VARIANTS
 
 CASES = {}
 EVEN, UNEVEN = (4, 4, 6), (5, 5, 5)  # 96 tokens divide by 2, 3 and 4, and 125 by none of them
@@ -96,6 +98,21 @@ def compare(
 
 def add(label, sizes, name, method, *arguments, **options):
     CASES[f"diffusers-{name}-{method}-{label}"] = functools.partial(compare, name, method, *arguments, **options), sizes
+
+
+def position():
+    model, inputs = tiny_models.wan(EVEN)
+    with mock.patch.dict(VARIANTS, placed=Placed), mock.patch.object(Placed, "seen", []) as seen:
+        apply_and_enable(model, {"type": "placed"}, lambda: enable(model, "ulysses"), apply_first=False)
+        vidattn.set_step(model, 3, 7)
+        results(model, inputs, train=False)
+        q, group = torch.ones(1, 4, 2, 8), dist.group.WORLD
+        with pytest.raises(ValueError, match="the layer and the step"):
+            vidattn.parallel_attention(Placed(), q, q, q, ulysses=group, step=dist.get_rank(), steps=7)
+    assert seen == [(0, 3, 7), (1, 3, 7)]
+
+
+CASES["diffusers-wan-ulysses-position"] = position, (2,)
 
 
 def sparse_call_of(preset):

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 def _seconds(variant: Attention, inputs: list[Tensor], grid: Grid, backward: bool) -> list[float]:
     """Times a forward call, and then a backward call if it is asked for."""
     device = inputs[0].device
-    call = partial(attend, variant.to(device, inputs[0].dtype), hidden_states=inputs[0].flatten(2), grid=grid)
+    call = lambda *qkv: attend(variant.to(device, inputs[0].dtype), *qkv, inputs[0].flatten(2), grid=grid)  # noqa
     with torch.no_grad():
         times = [_median(device, lambda: call(*inputs))]
     if backward:

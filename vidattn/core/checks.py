@@ -1,7 +1,8 @@
 """Refusals of wrong input, made before any launch."""
 
 import math
-from typing import cast
+import operator
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -39,6 +40,13 @@ def as_number(name: str, value: object) -> float:
     number = plain_number(name, value)
     check_number(name, number)
     return number
+
+
+def as_integer(name: str, value: Any) -> int:
+    try:
+        return value if isinstance(value, int) else operator.index(value)  # The latter would fix a symbolic one.
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
 def as_count(name: str, value: object) -> int:

@@ -29,7 +29,7 @@ from vidattn.diffusers.steps.tracker import NoScheduler, Progress, StepTracker, 
 from vidattn.diffusers.weights.variants import device_of, variants_for
 from vidattn.recording import is_measuring, is_open
 from vidattn.recording.entries import Site
-from vidattn.schedule import Choice, LayerSchedule
+from vidattn.schedule import Choice, LayerSchedule, position_at, position_names
 
 _PLAIN_QUIRKS = NO_QUIRKS, Quirks(video_last=True)
 
@@ -51,6 +51,7 @@ class Installation:
         self.settings = len({rule.identity() for rule in rules})
         self.step_rule = next((rule for rule in rules if rule.steps is not None), None)
         self.shares, self.reuses = any(own.shares for own in self.variants), any(own.reuses for own in self.variants)
+        self.position_names = position_names(variant for own in self.variants for variant in own.children())
         self.has_warned = False
         # A size rule's plain `dense` then needs no interception.
         self.may_run_as_stock = self.quirks in _PLAIN_QUIRKS and all(map(has_processor, self.layers))
@@ -69,7 +70,7 @@ class Installation:
     def progress(self, model: nn.Module, inputs: dict[str, Any]) -> Progress | None:
         """Finds the step and the run of a forward, if the config needs them or a recording measures."""
         if self.step_rule is None and not self.reuses:
-            if self.shares or is_measuring():
+            if self.shares or self.position_names or is_measuring():
                 with contextlib.suppress(KeyError, UnknownStep):
                     return self.read_progress(inputs)
             return None
@@ -104,7 +105,12 @@ class Installation:
             return self.tracker.read(FAMILIES[self.family].timestep, inputs, self._outcome)
 
     def _outcome(self, progress: Progress) -> object:
-        return self.choose(progress), self.reuses and progress.run
+        return self.decision(progress), self.reuses and progress.run
+
+    def decision(self, progress: Progress | None) -> object:
+        """Returns all that the step decides: the variants, and the numbers that they are told."""
+        position = position_at(None, progress and progress.step)
+        return self.choose(progress), tuple(getattr(position, name) for name in self.position_names)
 
     def choose(self, progress: Progress | None) -> tuple[Choice, ...]:
         """Returns what each layer runs at a step."""
@@ -126,11 +132,12 @@ class Installation:
             choices = tuple(map(on_chosen_backend, choices, self.layers))
         # On a short video the host is the limit, so intercepting calls that nothing needs to see would slow the run.
         unseen = self.may_run_as_stock and parallel is None and not torch.is_grad_enabled() and not is_open()
-        tokens, states = grid.tokens, {}
-        for layer, choice in zip(self.layers, choices, strict=True):
+        tokens, states, step = grid.tokens, {}, progress and progress.step
+        for layer, number, choice in zip(self.layers, self.numbers, choices, strict=True):
             stock_below = _stock_below(choice, tokens) if unseen else 0
-            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, fuses)
-        step = progress and progress.step
+            names = self.position_names and position_names(choice.variants())
+            position = position_at(number, step).as_shape(names, device) if names else None
+            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, fuses, position)
         site = functools.partial(_site, self.variants, self.numbers, step, step_known and step != FIRST_STEP)
         latents = (
             latents_of(inputs, FAMILIES[self.family].timestep, progress and progress.turn) if self.shares else None

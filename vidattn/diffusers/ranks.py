@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vidattn.core.grid import Grid
+from vidattn.core.position import Position
 from vidattn.diffusers import internals
 from vidattn.diffusers.models.families import FAMILIES
 from vidattn.parallel.agreement import CallSignature, agree, check_signatures
@@ -102,12 +103,14 @@ def context_parallel_attention(
     grid: Grid,
     key_mask: Tensor | None,
     scale: float | None,
+    position: Position,
 ) -> Tensor:
     """Runs a layer's variant across the ranks, on this rank's q, k, v `[B, S, H, D]` and key mask.
 
     `grid` is that of the whole sequence. With `video_last`, its start is found here from the ranks' lengths.
     """
     options: dict[str, Any] = {"ulysses": parallel.ulysses, "ring": parallel.ring, "key_mask": key_mask, "scale": scale}
+    options |= {"layer_index": position.layer, "step": position.step, "steps": position.steps}
     if parallel.video_last:
         grid = grid._replace(start=sum(_lengths(q, grid, parallel.group)) - grid.tokens)
     length = grid.start + grid.tokens

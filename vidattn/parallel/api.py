@@ -8,6 +8,7 @@ from vidattn.core.checks import as_scale, checked_inputs
 from vidattn.core.derivatives import needs_gradient
 from vidattn.core.grid import GridLike, as_grid, as_grids
 from vidattn.core.order import cdiv
+from vidattn.core.position import as_position
 from vidattn.ops.attention import Inputs, nothing_to_attend
 from vidattn.parallel.agreement import CallSignature, agree, brief, check_signatures
 from vidattn.parallel.exchange import gather
@@ -34,6 +35,9 @@ def parallel_attention(
     key_grid: GridLike | None = None,
     key_mask: Tensor | None = None,
     scale: float | None = None,
+    layer_index: int | None = None,
+    step: int | None = None,
+    steps: int | None = None,
 ) -> Tensor:
     """Returns this rank's rows of `layer(q, k, v, ...)`, where the ranks hold runs of the tokens, in their order.
 
@@ -50,6 +54,7 @@ def parallel_attention(
             `ring.rank() * ulysses.size() + ulysses.rank()`.
         grid: where the video lies in the whole sequence, as does `key_grid`.
         key_mask: bool [B, Sk], for this rank's keys.
+        layer_index: for a variant whose `forward` names `layer`. `step` and `steps` are passed on in the same way.
 
     Raises:
         ValueError: on every rank, if the ranks disagree on anything but their lengths, or one refuses its input.
@@ -64,7 +69,8 @@ def parallel_attention(
         scale = as_scale("scale", scale)
         check_transforms(q, k, v)
         layer._check_inference(Inputs(q, k, v))  # A rank with no head never calls the layer.
-        signature = _signature(layer, q, k, v, grid, key_grid, key_mask, scale)
+        position = layer._position_keywords(as_position(layer_index, step, steps))
+        signature = _signature(layer, q, k, v, grid, key_grid, key_mask, scale, position)
         if ring is not None:
             check_ring(layer)
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -93,7 +99,7 @@ def parallel_attention(
             nothing = sum(parameter.flatten()[:0].sum() for parameter in layer.parameters())
             return nothing_to_attend(Inputs(q, k, v)).out + nothing
         with timing.agreed(times, heads):
-            return layer(q, k, v, grid=grid, key_grid=key_grid, key_mask=key_mask, scale=scale).to(q.dtype)
+            return layer(q, k, v, grid=grid, key_grid=key_grid, key_mask=key_mask, scale=scale, **position).to(q.dtype)
 
     def across_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if ring is None or q.shape[2] == 0:
@@ -135,6 +141,7 @@ def _signature(
     key_grid: GridLike | None,
     key_mask: Tensor | None,
     scale: float | None,
+    position: dict[str, int],
 ) -> CallSignature:
     grids = [
         None if x is None else as_grid(name, x, _ANY_LENGTH) for name, x in (("grid", grid), ("key_grid", key_grid))
@@ -157,6 +164,7 @@ def _signature(
         "key_grid": grids[1],
         "whether there is a key_mask": key_mask is not None,
         "scale": None if scale is None else float(scale),
+        "the layer and the step": position,
         "whether q, k or v needs a gradient": training,
     }
     times = timing.times_for(q, v) if isinstance(layer, Cluster) and layer._is_timed(q, k, v) else None

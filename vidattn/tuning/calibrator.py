@@ -17,6 +17,7 @@ from vidattn.diffusers.forward.hooks import installation_of, temporarily_install
 from vidattn.diffusers.installation import Installation
 from vidattn.diffusers.internals import has_cache
 from vidattn.diffusers.steps.tracker import UnknownStep
+from vidattn.schedule import position_names
 from vidattn.tuning.candidates import DENSE, Candidate
 from vidattn.tuning.observer import Observer
 from vidattn.tuning.profile import Profile, interpolate
@@ -83,6 +84,7 @@ class Calibrator:
         for variants, observer in zip(installation.variants, observers, strict=False):
             variants.dense_0 = observer
         installation.reuses = True  # A candidate may.
+        installation.position_names = position_names(observers)
         return _Measurements(installation, observers)
 
     @contextlib.contextmanager

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.config.build import build
+from vidattn.core.position import Position
 from vidattn.recording import stopwatch
 from vidattn.recording.probes import draw_probes
+from vidattn.schedule import position_names
 from vidattn.tuning.candidates import Candidate
 from vidattn.variants.base import Attention
 
@@ -28,14 +30,20 @@ class Observer(Attention):
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         super().__init__()
         self.variants = nn.ModuleList(build(candidate.attention) for candidate in candidates).eval()
+        self._takes_position = tuple(position_names(self.variants))
         self.running = 0
         self.trials: list[Trial] | None = None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        position = Position(*[options.pop(name, None) for name in Position._fields])
+
+        def call_of(variant: Any) -> partial[Tensor]:
+            return partial(variant, q, k, v, **options, **variant._position_keywords(position))
+
         if self.trials is None:
-            return self.variants[self.running](q, k, v, **options)
+            return call_of(self.variants[self.running])()
         self.variants.to(q.device, q.dtype)
-        dense, *others = (partial(variant, q, k, v, **options) for variant in self.variants)
+        dense, *others = map(call_of, self.variants)
         out, elapsed = stopwatch.timed(q.device, dense)
         # A variant chooses its blocks from all the queries, so it runs whole and only the comparison is sampled.
         probes = draw_probes(out, options["grid"])

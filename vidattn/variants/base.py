@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vidattn.core.checks import as_scale, checked_inputs
 from vidattn.core.grid import GridLike, Grids, as_grids
+from vidattn.core.position import Position
 from vidattn.ops.attention import Inputs, nothing_to_attend
 from vidattn.recording.calls import Arguments, recorded, sees_calls
 
@@ -43,17 +44,20 @@ def _arguments(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 class Attention(nn.Module):
     """The base of every variant. The arguments of a subclass's constructor are its keys in a config.
 
-    A variant of your own overrides `forward`, and gets its layer's input too if that names `hidden_states`.
-    The built-in ones share this `forward`, and define `_attend`.
+    A variant of your own overrides `forward`, and also gets `hidden_states`, `layer`, `step` or `steps` if it
+    names them. The built-in ones share this `forward`, and define `_attend`.
     """
 
     _uses_grids = True  # If not, they are checked but change nothing, and `grid` need not fit the keys.
     _takes_hidden_states = _needs_hidden_states = False
+    _takes_position: tuple[str, ...] = ()  # the fields of `Position` that `forward` names,
+    _needs_position: tuple[str, ...] = ()  # and those of them with no default
+    _layer_in_schedule: int | None = None
     _shares_choices = False  # with the other guidance branches of a step
     _timing: Timing = None  # Its rule sets this.
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Makes `forward` recordable, and notes whether it names `hidden_states`.
+        """Makes `forward` recordable, and notes which of the optional keywords it names.
 
         One that passes its keywords on is like its base.
         """
@@ -62,8 +66,11 @@ class Attention(nn.Module):
         if inspect.isfunction(forward) and not hasattr(forward, "_is_recordable"):
             cls.forward = _recordable(forward)  # type: ignore[method-assign]
         parameters = inspect.signature(cls.forward).parameters
-        named = parameters.get("hidden_states")
-        if named is not None or all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        named, passes_on = parameters.get("hidden_states"), any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        taken = {name: name in cls._needs_position for name in cls._takes_position if passes_on}
+        taken |= {name: x.default is x.empty for name, x in parameters.items() if name in Position._fields}
+        cls._takes_position, cls._needs_position = tuple(taken), tuple(name for name in taken if taken[name])
+        if named is not None or not passes_on:
             cls._takes_hidden_states = named is not None
             cls._needs_hidden_states = named is not None and named.default is named.empty
 
@@ -93,6 +100,16 @@ class Attention(nn.Module):
         self._check_inference(inputs)
         grids = as_grids(grid, key_grid, q.shape[1], k.shape[1], inherit=self._uses_grids)
         return nothing_to_attend(inputs).out if inputs.is_empty else self._attend(inputs, grids, scale)
+
+    def _position_keywords(self, position: Position) -> dict[str, int]:
+        """Returns the known fields that `forward` names, and refuses the call if one with no default is unknown."""
+        named = {name: getattr(position, name) for name in self._takes_position}
+        if missing := [name for name in self._needs_position if named[name] is None]:
+            raise TypeError(
+                f"{type(self).__name__}.forward needs {' and '.join(missing)}, which this call does not tell. Pass "
+                "that to the schedule, call vidattn.set_step on a bare transformer, or give the argument a default."
+            )
+        return {name: value for name, value in named.items() if value is not None}
 
     def _attend(self, inputs: Inputs, grids: Grids, scale: float | None) -> Tensor:
         """Runs the variant on checked arguments, of which neither q nor k is empty."""

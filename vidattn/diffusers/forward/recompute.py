@@ -80,7 +80,7 @@ class FirstPass(NamedTuple):
     progress: Progress | None
 
     def choices(self) -> object:
-        return self.installation and self.installation.choose(self.progress)
+        return self.installation and self.installation.decision(self.progress)
 
 
 STOCK = FirstPass(None, None)

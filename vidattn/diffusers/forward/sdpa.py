@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from vidattn.core.checks import autocast
 from vidattn.core.grid import Grid
+from vidattn.core.position import Position, position_from_shape
 from vidattn.core.torch_internals import SDPA, call_with_last_mode, in_function_forward, outer_modes, saved_tensor_hooks
 from vidattn.diffusers.forward.state import LayerState, grid_from_shape
 from vidattn.diffusers.models.quirks import Quirks
@@ -75,12 +76,13 @@ class ReplaceSdpa(TorchFunctionMode):
             )
         frames, height, width, start = grid_from_shape(self.state.grid)
         grid = Grid(frames, height, width, q.shape[1] - frames * height * width if self.quirks.video_last else start)
+        position = position_from_shape(self.state.position)
         if (parallel := self.state.parallel) is not None:
             key_mask = self._key_mask(attn_mask, k)
-            out = context_parallel_attention(parallel, self.state.choice, q, k, v, grid, key_mask, scale)
+            out = context_parallel_attention(parallel, self.state.choice, q, k, v, grid, key_mask, scale, position)
             return out.transpose(1, 2)
         if self.state.causal_frames > 1:
-            return self._block_causal(q, k, v, grid, scale).transpose(1, 2)
+            return self._block_causal(q, k, v, grid, scale, position).transpose(1, 2)
         options = {"grid": grid, "key_mask": self._key_mask(attn_mask, k), "scale": scale}
         if self.quirks.causal_text:
             options["key_grid"] = Grid(frames, height, width, start + k.shape[1] - q.shape[1])
@@ -90,9 +92,9 @@ class ReplaceSdpa(TorchFunctionMode):
         if self.quirks.by_sample and hidden_states is not None:
             hidden_states = hidden_states[self.calls - 1 : self.calls]
         variant = self.state.choice.variant(q.shape[1], k.shape[1])
-        return attend(variant, q, k, v, hidden_states, **options).transpose(1, 2)
+        return attend(variant, q, k, v, hidden_states, position, **options).transpose(1, 2)
 
-    def _block_causal(self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, scale: float | None) -> Tensor:
+    def _block_causal(self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, scale: float | None, at: Position) -> Tensor:
         """Attends from each block of frames to the keys up to its end, in place of the model's S x S mask."""
         block, parts = Grid(self.state.causal_frames, grid.height, grid.width), []
         for count in range(1, grid.frames // block.frames + 1):
@@ -101,7 +103,7 @@ class ReplaceSdpa(TorchFunctionMode):
             hidden_states = None if self.hidden_states is None else self.hidden_states[:, rows]
             tensors = q[:, rows], k[:, : seen.tokens], v[:, : seen.tokens], hidden_states
             variant = self.state.choice.variant(block.tokens, seen.tokens)
-            parts.append(attend(variant, *tensors, grid=block, key_grid=seen, key_mask=None, scale=scale))
+            parts.append(attend(variant, *tensors, at, grid=block, key_grid=seen, key_mask=None, scale=scale))
         return torch.cat(parts, 1)
 
     def _key_mask(self, mask: Tensor | None, k: Tensor) -> Tensor | None:

@@ -24,6 +24,7 @@ class LayerState(NamedTuple):
     parallel: ContextParallel | None = None  # Under context parallelism, the layer sees one rank's tokens.
     stock_below: int = 0  # With fewer queries, the layer runs as stock, and its SDPA call is not intercepted.
     fuses: bool = False  # q's and k's norm and RoPE may run in one kernel.
+    position: Tensor | None = None  # only for a variant that takes it. See `Position.as_shape`.
 
 
 @dataclass(eq=False)

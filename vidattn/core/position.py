@@ -1,0 +1,41 @@
+"""Where in a model and in its denoising a call lies, for the variants that ask."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vidattn.core.checks import as_integer
+
+# torch.compile takes sizes of 0 and 1 for constants, and 2 stands for None.
+_OFFSET = 3
+
+
+class Position(NamedTuple):
+    """A variant's `forward` gets the fields that it names. What is unknown is None."""
+
+    layer: int | None = None
+    step: int | None = None
+    steps: int | None = None
+
+    def as_shape(self, names: Collection[str], device: torch.device | str) -> Tensor:
+        """Encodes the fields of these names as the shape of a tensor with no elements.
+
+        torch.compile lets a shape vary, but takes an integer that it reaches through a module for a constant.
+        """
+        known = (value if name in names else None for name, value in zip(self._fields, self, strict=True))
+        return torch.empty(0, *(_OFFSET + (-1 if value is None else value) for value in known), device=device)
+
+
+def as_position(layer: object, step: object, steps: object) -> Position:
+    """Returns a caller's numbers as integers, or refuses them."""
+    given = zip(Position._fields, (layer, step, steps), strict=True)
+    return Position(*[None if value is None else as_integer(name, value) for name, value in given])
+
+
+def position_from_shape(encoded: Tensor | None) -> Position:
+    """Decodes what `as_shape` made."""
+    if encoded is None:
+        return Position()
+    return Position(*[None if size < _OFFSET else size - _OFFSET for size in encoded.shape[1:]])
