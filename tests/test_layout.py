@@ -21,11 +21,13 @@ LAYERS = [
     ["blocks", "functional", "variants"],
     ["compat", "config", "parallel"],
     ["schedule"],
-    ["comfyui", "diffusers", "layers"],
-    ["tuning"],
+    ["comfyui", "diffusers", "layers", "serving"],
+    ["demo", "tuning"],
+    ["pipelines"],
+    ["comparing", "training"],
     ["__init__"],
     ["cli"],
-    ["__main__"],
+    ["__main__", "scripting"],
 ]
 LEVELS = {f"vidattn.{name}": level for level, names in enumerate(LAYERS) for name in names}
 

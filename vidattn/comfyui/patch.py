@@ -20,13 +20,12 @@ from vidattn.config.types import FIRST_STEP, Config, Rule
 from vidattn.core.context import Context, in_context
 from vidattn.core.grid import Grid
 from vidattn.core.latents import Latents
-from vidattn.core.precision import runs_in_eight_bits
 from vidattn.core.runs import Run
 from vidattn.ops.attention import Inputs
 from vidattn.recording import noted_sdpa, sees_calls
 from vidattn.recording.state import at_site
 from vidattn.schedule import AttentionSchedule, attend
-from vidattn.variants.dense import Dense
+from vidattn.variants.dense import Dense, is_sdpa
 from vidattn.variants.nabla import Nabla
 from vidattn.variants.radial import Radial
 from vidattn.variants.tile import Tile
@@ -61,7 +60,7 @@ class Patch(Shared):
     ) -> Any:
         """Wraps a run of a sampler. Its sigmas are not yet copied to the GPU, and its options are its own."""
         patcher, options = executor.class_obj.model_patcher, executor.class_obj.model_options["transformer_options"]
-        if any(rule.attention != {"type": "dense"} for rule in self.config.rules):
+        if not self.config.is_stock():
             self._has_kernels(torch.device(getattr(patcher, "load_device", "cpu")))  # It warns before the first step.
         whole = Sigmas(sigmas, patcher.get_model_object("model_sampling").percent_to_sigma)
         options[RUN] = sampling = Sampling(whole, Run())
@@ -142,7 +141,7 @@ class Patch(Shared):
         with at_site(site._replace(step=step and step.number)) if sees_calls() else contextlib.nullcontext():
             with outside_allocation_graph():
                 variant = layer.choose(step or FIRST_STEP, size=(call.q.shape[1], call.k.shape[1])).otherwise
-                if type(variant) is Dense and not runs_in_eight_bits(variant.precision, call.q, call.k, call.v):
+                if is_sdpa(variant, call.q, call.k, call.v):
                     cause = f"that the config leaves dense ({call.q.shape[1]:,} tokens)"
                 elif type(variant).__module__.startswith("vidattn.") and not self._has_kernels(call.q.device):
                     cause = "for which the kernels cannot run here"

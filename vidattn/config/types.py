@@ -143,6 +143,10 @@ class Config:
         """Tells whether the config only gives `cluster` a warm-up, so that its first step would do for any other."""
         return self.rules[0].type == "cluster" and all(rule.steps.are_first for rule in self.rules if rule.steps)
 
+    def is_stock(self) -> bool:
+        """Tells whether every rule is plain `dense`, which needs no kernel."""
+        return all(rule.attention == {"type": "dense"} for rule in self.rules)
+
     def without(self, selector: str) -> "Config":
         """Returns the config less the rules that use a selector."""
         return replace(self, rules=tuple(rule for rule in self.rules if getattr(rule, selector) is None))

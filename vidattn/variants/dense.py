@@ -73,3 +73,8 @@ class Dense(Attention):
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, grouped: bool) -> Tensor:
         return _pytorch_sdpa(q, k, v, mask, scale, grouped)
+
+
+def is_sdpa(variant: object, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Tells whether a variant would only call SDPA, in whose place a host can run its own attention."""
+    return type(variant) is Dense and not runs_in_eight_bits(variant.precision, q, k, v)
