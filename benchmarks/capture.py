@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import vidattn
-from vidattn.cli.loading import call_arguments, load_pipeline
+from vidattn.pipelines.loading import call_arguments, load_pipeline
 from vidattn.variants import Dense
 
 
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
     if min(args.layer_stride, args.head_stride, args.steps) < 1:
         parser.error("the strides and --steps must be at least 1")
     pipe, step = load_pipeline(args.model, args.offload), args.steps // 2 if args.at is None else args.at
-    tensors = capture(pipe, call_arguments(pipe, vars(args)), step, args.layer_stride, args.head_stride)
+    tensors = capture(pipe, call_arguments(pipe, vars(args), {}), step, args.layer_stride, args.head_stride)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     save_file(tensors, args.output)
 

@@ -5,7 +5,6 @@ python -m benchmarks.choices reuse               cluster with the order of an ea
 """
 
 import argparse
-import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 
 import vidattn
 from benchmarks.quality import DEVICE, head_errors, load
+from vidattn.demo import DemoPipeline
 from vidattn.variants import Dense
 
 CROPS = [(21, 15, 13), (21, 14, 16), (13, 15, 14), (30, 13, 12), (9, 14, 15), (3, 15, 16)]
@@ -43,9 +43,6 @@ def order(path: Path) -> None:
 
 
 def reuse() -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    from demo_pipeline import DemoPipeline
-
     found = defaultdict(list)
 
     @vidattn.register("ageing")

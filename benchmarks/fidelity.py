@@ -7,7 +7,7 @@ WEIGHTS is the folder that `benchmarks.footage_train` wrote. A config is a prese
 
 import argparse
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from diffusers import WanTransformer3DModel
 from torch import Tensor
-from torch.nn import functional as F
 
 import vidattn
 from benchmarks import footage
 from benchmarks.timing import Row, save
+from vidattn.comparing.fidelity import psnr, ssim
 from vidattn.config.rules import load
 
 PICTURED = 1, 2  # seeds
-_WINDOW = 7  # SSIM's, as in scikit-image
 
 
 class Setting(NamedTuple):
@@ -37,19 +36,9 @@ class Setting(NamedTuple):
         return f"{self.steps} steps, {guidance}, {self.frames} frames, {self.seeds} seeds"
 
 
-def psnr(videos: Tensor, dense: Tensor) -> Tensor:
-    """Returns each video's, in dB."""
-    return -10 * (videos - dense).square().flatten(1).mean(1).log10()
-
-
-def ssim(videos: Tensor, dense: Tensor) -> Tensor:
-    """Returns each video's mean over its frames and colours (Wang et al., 2004), with a uniform window."""
-    x, y = (each.flatten(1, 2).double() for each in (videos, dense))
-    mean_x, mean_y, xx, yy, xy = (F.avg_pool2d(each, _WINDOW, 1) for each in (x, y, x * x, y * y, x * y))
-    unbiased = _WINDOW**2 / (_WINDOW**2 - 1)
-    variances, covariance = unbiased * (xx + yy - mean_x**2 - mean_y**2), unbiased * (xy - mean_x * mean_y)
-    brightness = (2 * mean_x * mean_y + 0.01**2) / (mean_x**2 + mean_y**2 + 0.01**2)
-    return (brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)).flatten(1).mean(1)
+def scores(score: Callable[[Tensor, Tensor], float], videos: Tensor, dense: Tensor) -> list[float]:
+    """Returns the score of each video of `[B, 3, T, H, W]`."""
+    return list(map(score, videos.movedim(1, 4), dense.movedim(1, 4)))
 
 
 def measure(
@@ -64,11 +53,11 @@ def measure(
         with vidattn.record() as recording:
             shown[name] = videos = generate(partial(vidattn.set_step, model))
         vidattn.remove(model)
-        calls, decibels = [call for call in recording if call.side is None], psnr(videos, dense)
+        calls, decibels = [call for call in recording if call.side is None], scores(psnr, videos, dense)
         rows[f"{name}: {setting}"] = {
-            "PSNR": decibels.mean().item(),
-            "worst PSNR": decibels.min().item(),
-            "SSIM": ssim(videos, dense).mean().item(),
+            "PSNR": statistics.fmean(decibels),
+            "worst PSNR": min(decibels),
+            "SSIM": statistics.fmean(scores(ssim, videos, dense)),
             "keys": statistics.fmean(call.kept for call in calls) if calls else None,
             "kernels": sorted({call.kernel for call in calls}),
         }

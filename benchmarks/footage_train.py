@@ -10,7 +10,6 @@ The published figures are of weights that took 400 s on an H100. Their folder CL
 """
 
 import argparse
-import sys
 import time
 from pathlib import Path
 
@@ -22,6 +21,8 @@ from torch.nn import functional as F
 
 from benchmarks import footage
 from benchmarks.footage import FRAMES, SCENES, SIDE
+from vidattn.demo.pipeline import initialise
+from vidattn.training.muon import BatchedMuon, adamw
 
 SCENE_SIZE = 96, 144, 192  # frames, height and width
 SCENES_PER_CLIP = 3
@@ -84,10 +85,6 @@ def loss(model: WanTransformer3DModel, scenes: Tensor, batch: int) -> Tensor:
 
 def train(model: WanTransformer3DModel, scenes: Tensor, seconds: float, batch: int) -> None:
     """Starts and optimises the model as the demo model is, for so many seconds after its first step."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    from demo_pipeline import initialise
-    from muon import BatchedMuon, adamw
-
     initialise(model)
     named = dict(model.named_parameters())
     hidden = [name for name, x in named.items() if x.ndim == 2 and "proj_out" not in name and "linear_1" not in name]

@@ -13,7 +13,6 @@ All but the last write a column into the results file.
 import argparse
 import json
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,6 +26,8 @@ from torch import Tensor
 import vidattn
 from benchmarks.calls import PRESETS
 from benchmarks.timing import hardware, milliseconds, random_inputs, require_gpu, sdpa
+from vidattn.comparing.fidelity import psnr, ssim
+from vidattn.demo import PROMPTS, DemoPipeline
 
 RESULTS = Path(__file__).parent / "results" / "quality.json"
 TIMED_GRID, TIMED_HEADS, TIMED_SIZE = (21, 45, 80), 40, 128
@@ -119,26 +120,19 @@ def times(args: argparse.Namespace) -> dict[str, dict[str, float]]:
 
 def videos(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     """Measures the mean PSNR and SSIM over videos in which every layer is sparse after the first 20% of the steps."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    from demo_pipeline import DemoPipeline
-    from shapes import PROMPTS
-    from skimage.metrics import peak_signal_noise_ratio, structural_similarity
-
     pipe, prompts = DemoPipeline.load().to(DEVICE), [PROMPTS[i * 29 % len(PROMPTS)] for i in range(args.count)]
     pipe.set_progress_bar_config(disable=True)
 
     def generate() -> np.ndarray:
         return pipe(prompts, generator=torch.Generator().manual_seed(0)).frames
 
-    dense, psnr, ssim = generate(), {}, {}
+    dense, psnrs, ssims = generate(), {}, {}
     warm_up = [{"steps": {"first": "20%"}, "attention": {"type": "dense"}}]
     for name, config in candidates((16, 16, 16), args.only).items():
         vidattn.apply(pipe, {"attention": config, "overrides": warm_up})
         found = generate()
-        psnr[name] = np.mean([peak_signal_noise_ratio(*pair, data_range=1) for pair in zip(dense, found, strict=True)])
-        frames = zip(np.concatenate(dense), np.concatenate(found), strict=True)
-        ssim[name] = np.mean([structural_similarity(*pair, data_range=1, channel_axis=2) for pair in frames])
-    return {"PSNR": psnr, "SSIM": ssim}
+        psnrs[name], ssims[name] = (np.mean(list(map(score, found, dense))) for score in (psnr, ssim))
+    return {"PSNR": psnrs, "SSIM": ssims}
 
 
 def plot(columns: dict[str, Any], column: str, path: Path) -> None:

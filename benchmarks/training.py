@@ -24,20 +24,17 @@ from diffusers import WanPipeline, WanTransformer3DModel
 import vidattn
 from benchmarks import runs
 from benchmarks.timing import Row, milliseconds, run_parts, save
-from vidattn.cli.loading import default_device
+from vidattn.comparing.fidelity import psnr
 from vidattn.config.rules import load
 from vidattn.config.writer import dump
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-
-import finetune
-from demo_pipeline import DEMO_MODEL, DemoPipeline
-from prompts import split_prompts
-from shapes import PROMPTS
-from student import Student, apply_anew
-from teacher import Sample
-from train import held_out_loss
-from video_output import psnr, write_strips
+from vidattn.demo import DEMO_MODEL, PROMPTS, DemoPipeline
+from vidattn.pipelines.loading import default_device
+from vidattn.pipelines.writing import write_strips
+from vidattn.training import Distillation, distil, held_out_loss
+from vidattn.training.distillation import RANK, TEACHER, new_accelerator
+from vidattn.training.prompts import split_prompts
+from vidattn.training.student import Student, apply_anew
+from vidattn.training.teacher import Sample
 
 VARIANTS = "bsa", "vsa", "sla"
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -49,7 +46,7 @@ def wan_step(model: WanTransformer3DModel, variant: str, rank: int | None, laten
     """Returns one step of the recipe, on one random sample. With the variant `stock`, vidattn is not in the model."""
     pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=None, scheduler=None, transformer=model)
     config = {"type": "dense"} if variant == "stock" else {"type": variant, "sparsity": STEP_SPARSITY}
-    student = Student(pipe, load(config), rank, finetune.new_accelerator())
+    student = Student(pipe, load(config), rank, new_accelerator())
     lr = student.default_lr()
     if variant == "stock":
         vidattn.remove(pipe)
@@ -60,7 +57,7 @@ def wan_step(model: WanTransformer3DModel, variant: str, rank: int | None, laten
 
 
 def time_steps() -> None:
-    for kind, rank in (("LoRA", finetune.RANK), ("full", None)):
+    for kind, rank in (("LoRA", RANK), ("full", None)):
         stock = None
         for variant in ("stock", *VARIANTS):
             step = wan_step(runs.random_model(runs.MODELS["wan-1.3b"]), variant, rank, torch.Size((1, 16, 21, 60, 104)))
@@ -78,13 +75,13 @@ class Run(NamedTuple):
     """How much to train, and on how many drawn clips to measure the denoising loss."""
 
     prompts: list[str]
-    flags: str
+    settings: dict[str, int]  # of `Distillation`
     clips: int
 
 
 RUNS = {
-    "demo": Run(list(PROMPTS) * 4, "--batch 8 --train-steps 1000 --save-every 1000", 256),
-    "demo-short": Run(list(PROMPTS), "--steps 6 --accumulate 1 --train-steps 400", 32),
+    "demo": Run(list(PROMPTS) * 4, {"batch": 8, "train_steps": 1000, "save_every": 1000}, 256),
+    "demo-short": Run(list(PROMPTS), {"steps": 6, "accumulate": 1, "train_steps": 400}, 32),
 }
 
 
@@ -115,10 +112,10 @@ def compare(name: str, run: Run, model: Path = DEMO_MODEL, pictures: Path = Path
             config.write_text(dump({"attention": {"type": variant, "sparsity": DEMO_SPARSITY}}), encoding="utf-8")
             if index:  # The teacher generates only once.
                 output.mkdir()
-                (folder / VARIANTS[index - 1] / finetune.TEACHER).rename(output / finetune.TEACHER)
-            paths = [f"--model={model}", f"--config={config}", f"--prompts={folder}/prompts.txt", f"--output={output}"]
+                (folder / VARIANTS[index - 1] / TEACHER).rename(output / TEACHER)
+            settings = Distillation(str(model), str(config), folder / "prompts.txt", output, **run.settings)
             start = time.perf_counter()
-            before, after = finetune.main([*paths, *run.flags.split()])
+            before, after = distil(settings)
             seconds = time.perf_counter() - start
 
             pipe = DemoPipeline.load(model)

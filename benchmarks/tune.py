@@ -6,11 +6,9 @@ python -m benchmarks.tune videos    PSNR on the demo model, with prompts and see
 """
 
 import random
-import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,14 +19,10 @@ from diffusers import UniPCMultistepScheduler, WanPipeline
 import vidattn
 from benchmarks import runs
 from benchmarks.timing import run_parts, save
-from vidattn.cli.loading import default_device
+from vidattn.comparing.fidelity import psnr
+from vidattn.demo import PROMPTS, DemoPipeline
+from vidattn.pipelines.loading import default_device
 from vidattn.tuning.calibrator import Calibrator
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-
-from demo_pipeline import DemoPipeline
-from shapes import PROMPTS
-from video_output import psnr
 
 SHARES = (0.5, 0.375, 0.25, 0.1875, 0.125)
 TUNINGS = 12

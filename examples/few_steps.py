@@ -7,15 +7,9 @@ from typing import Any
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
-from pipeline_output import clip_of, frame_rate
-from video_output import write_mp4
 
 import vidattn
-from vidattn.cli import loading
-from vidattn.cli.errors import one_line_errors
-from vidattn.cli.flags import add_generation_flags
-from vidattn.cli.keywords import call_keywords
-from vidattn.config.tensor_files import read_file
+from vidattn import scripting
 
 MODELS = {"fastwan": "FastVideo/FastWan2.1-T2V-1.3B-Diffusers", "turbowan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"}
 # The noise levels that each was distilled for. TurboDiffusion gives its own as angles.
@@ -34,6 +28,13 @@ class FewSteps(FlowMatchEulerDiscreteScheduler):
         super().set_timesteps(sigmas=self.levels, device=device)
 
 
+class FewStepsWanPipeline(WanPipeline):
+    """Scales the first noise by the first level too."""
+
+    def prepare_latents(self, *arguments: Any) -> torch.Tensor:
+        return self.scheduler.levels[0] * super().prepare_latents(*arguments)
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -42,15 +43,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--weights", type=Path, help="TurboWan's .pth file, not quantised")
     add("--config", help="a YAML file in place of the preset, as for another sparsity")
     add("--prompt")
-    add_generation_flags(parser)
-    add("--output", type=Path, default=Path("outputs/video.mp4"), help="an .mp4 (default: outputs/video.mp4)")
+    scripting.add_generation_flags(parser)
+    add("--output", type=Path, default=Path("outputs/video.mp4"), help="an .mp4, a .webp, or a .png for some frames")
     args = parser.parse_args(argv)
     if (args.weights is None) == (args.checkpoint == "turbowan"):
         parser.error("turbowan needs --weights, and fastwan reads its own from --model")
     if args.steps not in (None, len(SIGMAS[args.checkpoint])):
         parser.error(f"{args.checkpoint} takes {len(SIGMAS[args.checkpoint])} steps")
-    if args.output.suffix.lower() != ".mp4":
-        parser.error(f"--output must be an .mp4 file, not {args.output}")
     args.model = args.model or MODELS[args.checkpoint]
     return args
 
@@ -58,7 +57,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def turbowan_transformer(path: Path, model: str, dtype: torch.dtype) -> WanTransformer3DModel:
     """Loads the stock part of a TurboWan file, whose patch embedding is a linear layer where Wan's is a convolution."""
     config = WanTransformer3DModel.load_config(model, subfolder="transformer")
-    weights = {name.removeprefix("net."): read() for name, read in read_file(path).items() if ".proj_l." not in name}
+    weights = {
+        name.removeprefix("net."): x for name, x in scripting.read_weights(path).items() if ".proj_l." not in name
+    }
     if any(x.element_size() == 1 for x in weights.values()) or "patch_embedding.weight" not in weights:
         raise ValueError(f"{path} must be a TurboWan checkpoint that is not quantised")
     patches = weights["patch_embedding.weight"]
@@ -68,29 +69,28 @@ def turbowan_transformer(path: Path, model: str, dtype: torch.dtype) -> WanTrans
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    sigmas, device = SIGMAS[args.checkpoint], loading.default_device()
-    call = {"guidance_scale": 1.0, "num_inference_steps": len(sigmas)} | call_keywords(WanPipeline, args)
+    sigmas, device = SIGMAS[args.checkpoint], scripting.default_device()
+    call = {"guidance_scale": 1.0, "num_inference_steps": len(sigmas)} | scripting.call_keywords(WanPipeline, args)
     if args.offload:
-        loading.check_offload()
-    args.output.parent.mkdir(parents=True, exist_ok=True)
+        scripting.check_offload()
+    scripting.check_video_path(args.output)
+    scripting.check_config(args.config or args.checkpoint)
 
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     parts = {} if args.weights is None else {"transformer": turbowan_transformer(args.weights, args.model, dtype)}
-    pipe = WanPipeline.from_pretrained(args.model, dtype={"default": dtype, "vae": torch.float32}, **parts)
+    pipe = FewStepsWanPipeline.from_pretrained(args.model, dtype={"default": dtype, "vae": torch.float32}, **parts)
     pipe.scheduler = FewSteps(stochastic_sampling=True)
     pipe.scheduler.levels = sigmas
     vidattn.apply(pipe, args.config or args.checkpoint, weights=args.weights or args.model)
-    loading.enable_offload(pipe) if args.offload else pipe.to(device)
+    scripting.enable_offload(pipe) if args.offload else pipe.to(device)
 
-    # The first level scales the first noise too. The pipeline gives its scheduler no generator, hence the global seed.
-    prepare_latents = pipe.prepare_latents
-    pipe.prepare_latents = lambda *arguments: sigmas[0] * prepare_latents(*arguments)
+    # The pipeline gives its scheduler no generator, hence the global seed.
     torch.manual_seed(args.seed)
-    video = clip_of(pipe, pipe(**call | {"output_type": "np"})).video
-    write_mp4(args.output, {args.checkpoint: video}, frame_rate(pipe, call), None)
+    clip = scripting.clip_of(pipe, pipe(**call, output_type="np"))
+    scripting.write_video(args.output, {args.checkpoint: clip})
     print(f"wrote {args.output}")
 
 
 if __name__ == "__main__":
-    with one_line_errors():
+    with scripting.one_line_errors():
         main()

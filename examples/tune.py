@@ -1,12 +1,8 @@
-"""`vidattn tune` for the demo model, whose pipeline is not one that diffusers can load. It takes the same flags."""
+"""`vidattn tune` for the demo model. It takes the same flags."""
 
 import sys
 
-from demo_pipeline import DEMO_MODEL
-from generate import DEMO_PROMPT, load_pipeline
-
-from vidattn.cli import commands
+from vidattn.cli import main
 
 if __name__ == "__main__":
-    defaults = ["--model", str(DEMO_MODEL), "--prompt", DEMO_PROMPT, "--output", "outputs/tuned.yaml"]
-    commands.main(["tune", *defaults, *sys.argv[1:]], loader=load_pipeline)
+    main(["tune", "--model", "demo", "--output", "outputs/tuned.yaml", *sys.argv[1:]])

@@ -209,7 +209,6 @@ def test_the_footage_model_trains_and_its_videos_are_compared(tmp_path, monkeypa
     monkeypatch.setattr(footage_train, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(torch, "set_float32_matmul_precision", str)
     monkeypatch.setattr(WanTransformer3DModel, "compile_repeated_blocks", lambda *_, **__: None)
-    monkeypatch.syspath_prepend(refresh.ROOT / "examples")
     flags = ["--seconds", "3", "--batch", "1", "--sizes", "1", "2", "64", "32"]
     monkeypatch.setattr(sys, "argv", ["", str(clips), str(tmp_path / "model"), *flags])
     footage_train.main()
@@ -224,11 +223,3 @@ def test_the_footage_model_trains_and_its_videos_are_compared(tmp_path, monkeypa
     assert 20 < auto["worst PSNR"] <= auto["PSNR"] < math.inf and 0.2 < auto["keys"] < 0.3
     with Image.open(tmp_path / "x.png") as image:
         assert image.height == 2 * 2 * footage.SIDE
-
-
-def test_psnr_and_ssim_of_known_videos():
-    grey = torch.full((1, 3, 2, 8, 8), 0.5)
-    assert fidelity.psnr(grey + 0.1, grey).item() == pytest.approx(20, abs=1e-4)
-    assert fidelity.ssim(grey + 0.1, grey).item() == pytest.approx((0.6 + 1e-4) / (0.61 + 1e-4))
-    stripes = grey + 0.1 * (-1) ** torch.arange(8)
-    assert fidelity.ssim(1 - stripes, stripes).item() == pytest.approx((9e-4 - 0.02) / (9e-4 + 0.02), abs=2e-3)

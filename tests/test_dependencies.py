@@ -12,9 +12,8 @@ from tests import ROOT
 from vidattn.core.versions import LOWEST
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image", "yaml": "pyyaml", "_pytest": "pytest"}
-# The scripts in examples/ import each other by their bare names.
-OURS = {"vidattn", "benchmarks", "tests", *(path.stem for path in (ROOT / "examples").glob("*.py"))}
+DISTRIBUTIONS = {"PIL": "pillow", "yaml": "pyyaml", "_pytest": "pytest"}
+OURS = {"vidattn", "benchmarks", "tests"}
 WITH_TORCH = {"triton"}
 PEERS = {"comfy-kitchen", "flash-attn", "fastvideo-kernel"}  # Installed by hand, to be timed against.
 
@@ -42,7 +41,10 @@ def declared(extra=None):
 
 
 def test_the_package_declares_exactly_what_it_imports_but_for_triton():
-    assert declared("diffusers") == (imported("vidattn") | {"huggingface-hub"}) - WITH_TORCH  # That one is lazy.
+    of_examples = {"accelerate", "imageio", "peft"}  # for `vidattn.training`, and to write an mp4
+    assert of_examples <= declared("examples")
+    lazy = {"huggingface-hub"}
+    assert declared("diffusers") | of_examples == (imported("vidattn") | lazy) - WITH_TORCH
 
 
 def test_diffusers_and_the_hub_are_an_extra_that_the_examples_include():

@@ -14,6 +14,7 @@ from vidattn.config.reader import presets
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
 SOURCES = ["__init__.py", "pyproject.toml", "README.md", "LICENSE", ".gitignore", "configs", "vidattn"]
+SOURCES += ["examples/demo_model"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--disable-pip-version-check"]
 
 GENERATE = """
@@ -145,6 +146,12 @@ def test_a_wheel_runs_a_preset_in_a_pipeline(site, tmp_path):
     assert package == site / "vidattn/__init__.py"
     assert files == [site / "vidattn/presets" / f"{name}.yaml" for name in presets()]
     assert (site / "vidattn/py.typed").is_file()
+
+
+def test_a_wheel_compares_the_demo_model(site, tmp_path):
+    flags = ["--model=demo", "--frames=2", "--height=32", "--width=64", "--steps=2"]
+    assert " dB " in run(site / "bin/vidattn", "compare", *flags, cwd=tmp_path, site=site)
+    assert (site / "vidattn/demo/model/clip.json").is_file() and (tmp_path / "outputs/compare-1/report.md").is_file()
 
 
 def test_the_wheel_holds_the_package_alone(site):

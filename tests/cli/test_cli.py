@@ -189,7 +189,6 @@ def test_tune_loads_a_saved_pipeline_and_writes_both_files(run, wan_folder):
 @pytest.mark.usefixtures("_sparse_takes_half")
 def test_the_example_tunes_the_demo_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", ["tune.py", "--frames", "1", "--steps", "1", "--candidates", "bsa"])
     runpy.run_path(str(ROOT / "examples/tune.py"), run_name="__main__")
     assert load(tmp_path / "outputs/tuned.yaml").rules

@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from vidattn.cli import commands, loading
+from vidattn.cli import commands
 from vidattn.cli.flags import add_generation_flags
-from vidattn.cli.keywords import call_keywords
+from vidattn.pipelines.keywords import call_keywords
 
 pytestmark = pytest.mark.no_gpu
 
@@ -111,11 +111,6 @@ def test_a_pair_needs_a_name_and_a_value():
     for pair in ("guidance_scale", "=6", "guidance scale=6"):
         with pytest.raises(argparse.ArgumentError, match="expected NAME=VALUE"):
             keywords("Wan", pair)
-
-
-def test_the_released_form_of_call_arguments_takes_no_keywords():
-    flags = dict(prompt="a cat", height=None, width=None, frames=5, steps=None)
-    assert loading.call_arguments(diffusers.WanPipeline, flags) == {"prompt": "a cat", "num_frames": 5}
 
 
 def test_tune_refuses_a_wrong_argument_before_loading(tmp_path):

@@ -9,7 +9,7 @@ from tests import ROOT
 
 PACKAGE = ROOT / "vidattn"
 INTERNALS = PACKAGE / "diffusers/internals.py"
-HOSTS = ("diffusers", "tuning", "cli")  # The packages that are handed diffusers' objects.
+HOSTS = ("diffusers", "tuning", "cli", "pipelines", "comparing")  # The packages that are handed diffusers' objects.
 # Ours, torch's and Python's.
 NOT_OF_DIFFUSERS = {
     "_vidattn",

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 import vidattn
 from tests.diffusers.probes import fingerprint, own_weights, run
 from tests.helpers import tiny_models
+from tests.helpers.examples import example
 from tests.helpers.saved_pipelines import flags_of, saved
 from tests.helpers.tiny_pipelines import PIPELINES
 from vidattn.diffusers.weights import checkpoints
@@ -182,9 +183,8 @@ def original_names(model):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
 def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, where, tmp_path, monkeypatch):
-    import few_steps
-
-    monkeypatch.setattr(few_steps.loading, "default_device", lambda: where)
+    few_steps = example("few_steps")
+    monkeypatch.setattr(few_steps.scripting, "default_device", lambda: where)
     (pipe, arguments), seen = PIPELINES["wan"](), []
     arguments = {name: x for name, x in arguments.items() if name not in ("num_inference_steps", "guidance_scale")}
     tuned, flags = copy.deepcopy(pipe.transformer), ["--model=model", *flags_of(arguments, tmp_path)]

@@ -1,18 +1,13 @@
 """The shipped weights."""
 
 import math
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests import ROOT
-
-sys.path.insert(0, str(ROOT / "examples"))
-
-from demo_pipeline import DEMO_MODEL, DemoPipeline
-from shapes import BACKGROUND, COLOURS, DIRECTIONS
+from vidattn.demo import DEMO_MODEL, DemoPipeline
+from vidattn.demo.shapes import BACKGROUND, COLOURS, DIRECTIONS
 
 
 def test_size_and_token_limits():

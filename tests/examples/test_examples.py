@@ -14,18 +14,15 @@ from PIL import Image
 
 import vidattn
 from tests import ROOT
+from tests.helpers.examples import example
 from vidattn.config.rules import load
 from vidattn.config.writer import config_text
+from vidattn.demo.pipeline import WEIGHTS_FILE, DemoPipeline
+from vidattn.demo.shapes import BACKGROUND, COLOURS, DIRECTIONS, PROMPTS, ClipPainter, ClipSize, parse_prompt
+from vidattn.pipelines.writing import GAP
+from vidattn.training.muon import BatchedMuon
 
-sys.path.insert(0, str(ROOT / "examples"))
-
-import generate
-import train
-from demo_pipeline import WEIGHTS_FILE, DemoPipeline
-from muon import BatchedMuon
-from shapes import BACKGROUND, COLOURS, DIRECTIONS, PROMPTS, ClipPainter, ClipSize, parse_prompt
-from video_output import GAP, psnr
-
+generate, train = example("generate"), example("train")
 KERNEL = "triton" if torch.cuda.is_available() else "pytorch"  # The demo model runs in fp32.
 # 256 tokens: two blocks, so that sparse attention differs from dense.
 SMALL_CLIPS = ["--frames", 4, "--height", 32, "--width", 32]
@@ -131,12 +128,6 @@ def test_batched_muon_leaves_a_matrix_that_the_step_did_not_use():
     torch.testing.assert_close(used.detach(), 2 * first)
 
 
-def test_psnr():
-    video = np.zeros((2, 4, 4, 3), np.float32)
-    assert psnr(video + 0.1, video) == pytest.approx(20)
-    assert psnr(video, video) == np.inf
-
-
 def test_training_writes_a_flat_folder(demo_folder):
     assert {path.name for path in demo_folder.iterdir()} == {WEIGHTS_FILE, "config.json", "clip.json", "samples.png"}
     assert DemoPipeline.load(demo_folder).size == (4, 32, 32)
@@ -193,7 +184,7 @@ def test_compare_writes_both_videos_side_by_side(demo_folder, tmp_path, capsys):
     run(generate, "--model", demo_folder, "--compare", "--steps", 5, "--frames", 6, "--output", output)
     printed = capsys.readouterr().out
     assert figure("dense:", printed) > 0 and figure("auto-any-size:", printed) > 0
-    assert "Blocks kept" in printed and "(exact rows)" in printed
+    assert "Keys kept" in printed and "+ exact rows" in printed
     assert 10 < figure("PSNR", printed) < np.inf
     table = output.with_name("demo.errors.txt").read_text()
     assert table in printed

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import diffusers
@@ -20,19 +19,16 @@ import vidattn
 from benchmarks import timing, training
 from tests import ROOT
 from tests.helpers import tiny_models
+from tests.helpers.examples import example
 from tests.helpers.processes import TORCHRUN, cpu_environment
 from tests.pipelines import CASES
 from vidattn.config.rules import load
+from vidattn.demo import DEMO_MODEL, PROMPTS, ClipSize, DemoPipeline, new_transformer
+from vidattn.training import teacher
+from vidattn.training.prompts import read_prompts, split_prompts
+from vidattn.training.student import Student, eased
 
-sys.path.insert(0, str(ROOT / "examples"))
-
-import finetune
-import teacher
-from demo_pipeline import DEMO_MODEL, DemoPipeline, new_transformer
-from prompts import read_prompts, split_prompts
-from shapes import PROMPTS, ClipSize
-from student import Student, eased
-
+finetune = example("finetune")
 pytestmark = [pytest.mark.no_gpu, pytest.mark.slow]
 
 WARM_VSA = """
@@ -99,7 +95,7 @@ def wan_22(tmp_path_factory):
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
 def test_the_documented_lines_load_both_of_wan_22s_trained_transformers(wan_22, tmp_path, monkeypatch, full):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("student.RECOMPUTE_ABOVE", 0)
+    monkeypatch.setattr("vidattn.training.student.RECOMPUTE_ABOVE", 0)
     Path("config.yaml").write_text(WARM_VSA)
     Path("prompts.txt").write_text("cat\ndog\n")
     flags = ["--height=64", "--width=128", "--frames=5", "--steps=4", "--arg=max_sequence_length=4", *["--full"] * full]
@@ -280,7 +276,7 @@ def test_the_benchmarks_step_trains(variant, rank, kernel):
 
 def test_the_benchmark_compares_all_three_variants(small, tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "RESULTS", tmp_path)
-    brief = training.Run(list(PROMPTS[:3]), "--steps=1 --batch=2 --accumulate=1 --train-steps=2", 1)
+    brief = training.Run(list(PROMPTS[:3]), dict(steps=1, batch=2, accumulate=1, train_steps=2), 1)
     training.compare("toy", brief, small[1].parent / "model", tmp_path)
     rows = json.loads((tmp_path / "training.json").read_text())
     assert len({row["denoising loss"] for row in rows.values()}) == len(rows) == 7

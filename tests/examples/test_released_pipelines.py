@@ -18,13 +18,15 @@ from PIL import Image
 
 from tests import ROOT
 from tests.helpers import tiny_models
-from tests.helpers.saved_pipelines import generate, run_generate, saved
+from tests.helpers.examples import example
+from tests.helpers.saved_pipelines import run_generate, saved
 from tests.pipelines import CASES
 from tests.pipelines.parts import SIZE
-from vidattn.cli import loading
+from vidattn.pipelines import loading
 
 pytestmark = pytest.mark.no_gpu
 
+generate = example("generate")
 WORDS = "a cat walks through tall grass"
 
 

@@ -1,20 +1,16 @@
-"""Toy pipelines as folders, and their arguments as flags, for the tests of `examples/generate.py`."""
+"""Toy pipelines as folders, and their arguments as flags, for the tests of the commands and the examples."""
 
 import contextlib
 import json
-import sys
 from unittest import mock
 
 import diffusers
 import PIL.Image
 import torch
 
-from tests import ROOT
-from vidattn.cli.loading import FLAGS
-
-sys.path.insert(0, str(ROOT / "examples"))
-
-import generate
+from tests.helpers.examples import example
+from vidattn.pipelines import loading
+from vidattn.pipelines.loading import FLAGS
 
 
 def flags_of(arguments, folder):
@@ -65,5 +61,21 @@ def run_generate(case, folder, *flags, output="video.mp4"):
     """Runs the script on a case of `tests.pipelines`. Returns the pipeline that it loaded, and the file it wrote."""
     with saved(case.pipe, folder / "model") as loaded:
         paths = [f"--model={folder / 'model'}", f"--output={folder / output}"]
-        generate.main([*paths, *flags_of(case.arguments, folder), *flags])
+        example("generate").main([*paths, *flags_of(case.arguments, folder), *flags])
     return loaded[0], folder / output
+
+
+@contextlib.contextmanager
+def offloading_to_the_cpu():
+    """Diffusers' and accelerate's own hooks, with the CPU in the place of the GPU."""
+    enable_offload = diffusers.DiffusionPipeline.enable_model_cpu_offload
+
+    def on_cpu(pipe, gpu_id=None, device=None):
+        enable_offload(pipe, device="cpu")
+
+    with (
+        mock.patch.object(diffusers.DiffusionPipeline, "enable_model_cpu_offload", on_cpu),
+        mock.patch.object(loading, "check_offload"),
+        mock.patch("torch.cuda.current_device", return_value=0),
+    ):
+        yield

@@ -1,6 +1,5 @@
 """What each rank runs to test whole pipelines and `examples/generate.py`, against the same in one process."""
 
-import contextlib
 import functools
 import os
 import tempfile
@@ -8,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import diffusers
 import torch
 import torch.distributed as dist
 
@@ -17,9 +15,9 @@ from tests import pipelines
 from tests.helpers import saved_pipelines
 from tests.parallel.attention_cases import BSA
 from tests.parallel.diffusers_cases import apply_and_enable, assert_close, enable
-from vidattn.cli import loading
 from vidattn.config.rules import load
 from vidattn.config.types import Config
+from vidattn.pipelines import clips
 
 CASES = {}
 
@@ -77,32 +75,15 @@ for method in ("ulysses", "ring"):
     CASES[f"pipeline-wan-{method}-guidance"] = functools.partial(guidance_branches_share, "wan", method), (2,)
 
 
-@contextlib.contextmanager
-def offloading_to_the_cpu():
-    """Diffusers' and accelerate's own hooks, with the CPU in the place of the GPU."""
-    enable_offload = diffusers.DiffusionPipeline.enable_model_cpu_offload
-
-    def on_cpu(pipe, gpu_id=None, device=None):
-        enable_offload(pipe, device="cpu")
-
-    with (
-        mock.patch.object(diffusers.DiffusionPipeline, "enable_model_cpu_offload", on_cpu),
-        mock.patch.object(loading, "check_offload"),
-        mock.patch("torch.cuda.current_device", return_value=0),
-    ):
-        yield
-
-
 def _script(name, *flags):
     """Returns the pipeline that the script loaded, and every video that it generated."""
-    script, videos = saved_pipelines.generate, []
-    clip_of = script.clip_of
+    clip_of, videos = clips.clip_of, []
 
     def noting(*arguments):
         videos.append(torch.from_numpy((clip := clip_of(*arguments)).video))
         return clip
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(script, "clip_of", noting):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(clips, "clip_of", noting):
         case = _build(name)
         case.arguments["num_inference_steps"] = 2
         pipe, _ = saved_pipelines.run_generate(
@@ -112,13 +93,13 @@ def _script(name, *flags):
 
 
 def the_script_offloads_under_torchrun(name):
-    """`--compare` makes four videos and measures once, and offloading renews its hooks after each."""
+    """`--compare` warms up, measures and makes two videos, and offloading renews its hooks after each."""
     _, wanted = _script(name)
     torchrun = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": str(dist.get_world_size())}
-    with mock.patch.dict(os.environ, torchrun), offloading_to_the_cpu(), vidattn.record() as calls:
+    with mock.patch.dict(os.environ, torchrun), saved_pipelines.offloading_to_the_cpu(), vidattn.record() as calls:
         pipe, found = _script(name, "--offload")
     assert hasattr(pipe.transformer, "_hf_hook") and pipe.transformer._parallel_config is not None
-    assert len(found) == 4 and {call.kernel for call in calls} == {"sdpa", "pytorch"}
+    assert len(found) == 2 and {call.kernel for call in calls} == {"sdpa", "pytorch"}
     assert_close(found, wanted)
 
 

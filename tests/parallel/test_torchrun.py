@@ -1,5 +1,4 @@
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -7,15 +6,12 @@ import torch
 from PIL import Image
 
 import vidattn
-from tests import ROOT
+from tests.helpers.examples import example
 from tests.helpers.processes import TORCHRUN, cpu_environment
+from vidattn.demo import DEFAULT_PROMPT, DemoPipeline
+from vidattn.pipelines.writing import write_strips
 
-sys.path.insert(0, str(ROOT / "examples"))
-
-import generate
-from demo_pipeline import DemoPipeline
-from video_output import write_strips
-
+generate = example("generate")
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
 
@@ -35,7 +31,7 @@ def test_generate_under_torchrun_draws_what_one_process_draws(tmp_path):
     pipe, videos = DemoPipeline.load(), {}
     for config in ("dense", "bsa"):
         vidattn.apply(pipe, config)
-        videos[config] = pipe(generate.DEMO_PROMPT, 32, 32, 4, 2, torch.Generator().manual_seed(0)).frames[0]
+        videos[config] = pipe(DEFAULT_PROMPT, 32, 32, 4, 2, torch.Generator().manual_seed(0)).frames[0]
     write_strips(tmp_path / "alone.png", videos)
     found, wanted = pictures(tmp_path / "ranks.png"), pictures(tmp_path / "alone.png")
     assert abs(found - wanted).max() <= 1 < abs(wanted[0] - wanted[1]).max()

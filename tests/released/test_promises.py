@@ -74,8 +74,7 @@ def test_signatures(release):
     assert not {name: found for name, found in faults.items() if found}
 
 
-def test_flags(release, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+def test_flags(release):
     current = write.flags(ROOT)
     for command, flags in stored(release, "interface")["flags"].items():
         assert set(flags) <= set(current[command]), command

@@ -27,8 +27,8 @@ from vidattn import blocks, compat
 from vidattn.cli.commands import main as command_line
 
 VARIANT_CLASSES = ["BlockSparse", "Cluster", "Dense", "Radial", "Softpick", "Tile", "TopK"]
-COMMANDS = ["", "list", "check", "schema", "bench", "tune"]
-SCRIPTS = ["few_steps.py", "finetune.py", "generate.py", "train.py"]
+COMMANDS = ["", "list", "check", "schema", "compare", "bench", "tune"]
+SCRIPTS = ["few_steps.py", "finetune.py", "generate.py", "train.py", "wan22_image_to_video.py"]
 
 GRID, LENGTH, CHUNK = vidattn.Grid(5, 5, 6, start=3), 160, [2, 2, 4]
 EXACT = {
@@ -102,7 +102,7 @@ def printed(main, *argv):
 
 
 def flags(checkout):
-    """The flags in the help of each command and example. The examples must be on the import path."""
+    """The flags in the help of each command and example."""
     helps = {f"vidattn {command}".strip(): printed(command_line, *command.split(), "--help") for command in COMMANDS}
     for script in SCRIPTS:
         helps[script] = printed(runpy.run_path(str(checkout / "examples" / script))["parse_arguments"], "--help")
@@ -194,7 +194,7 @@ def _write_saved(folder):
 
 
 def _write_configs(checkout, folder):
-    from demo_pipeline import DemoPipeline
+    from vidattn.demo import DemoPipeline
 
     shutil.copytree(checkout / "configs", folder / "configs", ignore=shutil.ignore_patterns("*.json"))
     candidates = [{"type": "bsa", "sparsity": "75%", "chunk": "4x4x4"}, {"type": "bsa", "sparsity": 0.9375}]
@@ -207,7 +207,6 @@ def _write_configs(checkout, folder):
 
 def main(folder):
     checkout = Path(vidattn.__file__).parents[1]
-    sys.path.insert(0, str(checkout / "examples"))
     warnings.filterwarnings("ignore", "softpick")
     torch.manual_seed(0)
     folder.mkdir(parents=True)

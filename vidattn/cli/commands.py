@@ -1,11 +1,10 @@
 """The `vidattn` command: the table of its subcommands, and its entry point."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Any
 
-from vidattn.cli import bench, check, comfyui, listing, schema, tune
+from vidattn.cli import bench, check, comfyui, compare, listing, schema, tune
 from vidattn.cli.errors import OneLineParser, one_line_errors
 
 # The function that runs each subcommand, whose docstring is its help, and the one that adds its flags.
@@ -13,17 +12,16 @@ COMMANDS = {
     "list": (listing.run, listing.add_flags),
     "check": (check.run, check.add_flags),
     "schema": (schema.run, None),
+    "compare": (compare.run, compare.add_flags),
     "bench": (bench.run, bench.add_flags),
     "tune": (tune.run, tune.add_flags),
     "comfyui": (comfyui.run, comfyui.add_flags),
 }
 
-Loader = Callable[[str, bool], Any]  # Takes --model and --offload, and gives a pipeline.
 
-
-def main(argv: Sequence[str] | None = None, loader: Loader | None = None) -> None:
-    """Runs the command. `loader` lets a script tune a pipeline that diffusers cannot load by itself."""
-    args = _parser().parse_args(argv, argparse.Namespace(loader=loader))
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command."""
+    args = _parser().parse_args(argv)
     with one_line_errors():
         args.run(args)
 

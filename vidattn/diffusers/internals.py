@@ -139,6 +139,14 @@ def has_context_parallel_plan(model: nn.Module) -> bool:
     return getattr(model, "_cp_plan", None) is not None
 
 
+def enable_context_parallelism_on_cpu(model: Any, config: Any) -> None:
+    """Does the work of `enable_parallelism`, which divides by the number of accelerators. `config` has a mesh."""
+    split, whole = _required(model, "_apply_context_parallel", "ranks on a CPU"), diffusers.ParallelConfig(config)
+    whole.setup(torch.distributed.get_rank(), config.mesh.size(), torch.device("cpu"), mesh=config.mesh)
+    model._parallel_config = whole
+    split(whole)
+
+
 def split_hook(module: Any, path: str) -> Any:
     """Returns diffusers' hook that splits the inputs or outputs of the module at `path`, if it has one."""
     return _hooks(module).get(f"cp_input---{path}")
@@ -155,6 +163,10 @@ def execution_device(pipe: Any) -> torch.device:
     if is_a(pipe, "diffusers.DiffusionPipeline"):
         return torch.device(_required(pipe, "_execution_device", "tuning"))
     return torch.device(getattr(pipe, "_execution_device", "cpu"))
+
+
+def supports_checkpointing(model: nn.Module) -> bool:
+    return _required(model, "_supports_gradient_checkpointing", "fine-tuning")
 
 
 def loaded_from(model: Any) -> str | None:

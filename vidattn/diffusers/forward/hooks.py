@@ -203,7 +203,7 @@ def install(model: nn.Module, installation: Installation | None) -> None:
 
 
 @contextlib.contextmanager
-def temporarily_installed(model: nn.Module, installation: Installation) -> Iterator[None]:
+def temporarily_installed(model: nn.Module, installation: Installation | None) -> Iterator[None]:
     """Installs for a `with` block, and then restores any earlier installation, with its variants and set step."""
     if internals.is_parallel(model):
         raise NotImplementedError(

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline
 from diffusers.utils import DummyObject, is_cosmos_guardrail_available
 
+from vidattn.config.tensor_files import read_file
+from vidattn.demo import DEMO_MODEL, DemoPipeline, is_demo_folder
 from vidattn.diffusers.models.families import REFUSED
+from vidattn.pipelines.loras import find_loras, load_loras
 
 # The pipelines' keywords that have a flag of their own.
 FLAGS = {
@@ -27,12 +30,19 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def demo_folder(model: str) -> Path | None:
+    """Returns the folder of the demo model that `model` names: the word `demo`, or a folder that was trained."""
+    if is_demo_folder(model):
+        return Path(model)
+    return DEMO_MODEL if model == "demo" and not Path(model, DiffusionPipeline.config_name).is_file() else None
+
+
 def _model_index(model: str) -> dict[str, Any]:
     """Reads the file that names a pipeline's class and components. It fetches nothing else."""
     folder = Path(model)
     could_be_hub_name = len(folder.parts) == 2 and not folder.parent.exists() and model[0] not in ".~"
     if not folder.is_dir() and not could_be_hub_name:
-        raise ValueError(f"--model {model} is neither a folder nor a hub name of the form owner/model")
+        raise ValueError(f"--model {model} is neither a folder nor a hub name of the form owner/model, nor demo")
     if folder.is_dir() and not (folder / DiffusionPipeline.config_name).is_file():
         if (folder / "modular_model_index.json").is_file():
             raise ValueError(f"--model {model} is a modular pipeline: load it from Python, and call vidattn.apply")
@@ -42,6 +52,8 @@ def _model_index(model: str) -> dict[str, Any]:
 
 def pipeline_class(model: str) -> type[DiffusionPipeline]:
     """Returns the class that `load_pipeline` would load, without reading any weights."""
+    if demo_folder(model):
+        return DemoPipeline
     index = _model_index(model)
     name = str(index.get("_class_name"))
     found: Any = getattr(diffusers, name, None)
@@ -70,23 +82,46 @@ def enable_offload(pipe: DiffusionPipeline) -> None:
     pipe.enable_model_cpu_offload(gpu_id=torch.cuda.current_device())
 
 
-def load_pipeline(model: str, offload: bool) -> DiffusionPipeline:
-    """Loads a pipeline from a hub name or a folder, in bf16 on a GPU and in fp32 on a CPU, with its VAE tiled."""
-    pipeline_class(model)  # For its refusals.
+def load_pipeline(
+    model: str, offload: bool = False, loras: Sequence[str] = (), loras_2: Sequence[str] = ()
+) -> DiffusionPipeline:
+    """Loads a pipeline onto the GPU in bf16, with its VAE tiled. On a CPU, and for the demo model, it is in fp32.
+
+    Args:
+        model: a hub name, a folder, or `demo`.
+        offload: keep each component on the GPU only while it runs.
+        loras: each a file, or `owner/name/file.safetensors` on the hub, perhaps followed by `:STRENGTH`.
+        loras_2: the same, for Wan 2.2's second transformer.
+    """
+    pipeline, demo = pipeline_class(model), demo_folder(model)
+    if offload and demo:
+        raise ValueError("--offload needs a --model other than the demo's")
     if offload:
         check_offload()
-    device = default_device()
-    dtypes = {"default": torch.bfloat16 if device == "cuda" else torch.float32}
+    index = {} if demo else _model_index(model)
+    found = find_loras(pipeline, loras, loras_2, has_second=index.get("transformer_2", [None])[-1] is not None)
+    pipe = DemoPipeline.load(demo) if demo else _from_pretrained(model, index)
+    load_loras(pipe, found)
+    if offload:
+        enable_offload(pipe)
+        return pipe
+    return pipe.to(default_device())
+
+
+def _from_pretrained(model: str, index: Mapping[str, Any]) -> DiffusionPipeline:
+    dtypes = {"default": torch.bfloat16 if default_device() == "cuda" else torch.float32}
     # Wan's VAE loses visible quality in 16 bits. It decodes a few frames at a time, and so needs no tiles.
-    wan_vae = AutoencoderKLWan.__name__ in _model_index(model).get("vae", ())
+    wan_vae = AutoencoderKLWan.__name__ in index.get("vae", ())
     if wan_vae:
         dtypes["vae"] = torch.float32
     pipe = DiffusionPipeline.from_pretrained(model, dtype=dtypes)
     set_tiling(pipe, not wan_vae)
-    if offload:
-        enable_offload(pipe)
-        return pipe
-    return pipe.to(device)
+    return pipe
+
+
+def read_weights(path: Path) -> dict[str, torch.Tensor]:
+    """Reads a safetensors file, or one that `torch.save` wrote, without running any code in it."""
+    return {name: read() for name, read in read_file(path).items()}
 
 
 def set_tiling(pipe: DiffusionPipeline, tiled: bool) -> None:
@@ -114,10 +149,12 @@ def check_keyword(pipe: DiffusionPipeline | type[DiffusionPipeline], name: str) 
         raise ValueError(f"{_class_of(pipe).__name__} does not take {name}. {hint}")
 
 
-def call_arguments(pipe: DiffusionPipeline | type[DiffusionPipeline], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the pipeline's keywords for the flags that were given, with those in `flags["keywords"]`, if any."""
+def call_arguments(
+    pipe: DiffusionPipeline | type[DiffusionPipeline], flags: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the pipeline's keywords for the flags that were given, and the other `keywords`."""
     given = {name: flags[flag] for name, flag in FLAGS.items() if flags[flag] is not None}
-    for name, value in flags.get("keywords", {}).items():
+    for name, value in keywords.items():
         if name in given:
             raise ValueError(f"give --{FLAGS[name]} or --arg {name}, not both")
         given[name] = value
@@ -127,6 +164,13 @@ def call_arguments(pipe: DiffusionPipeline | type[DiffusionPipeline], flags: Map
         if parameter.default is parameter.empty and name not in given:
             raise ValueError(f"{_class_of(pipe).__name__} needs {name}: pass --arg {name}=VALUE")
     return given
+
+
+def with_output_type(
+    pipe: DiffusionPipeline | type[DiffusionPipeline], call: Mapping[str, Any], kind: str
+) -> dict[str, Any]:
+    """Returns a call that asks for `np` or `latent`, if the pipeline can be asked."""
+    return {**call, "output_type": kind} if "output_type" in call_parameters(pipe) else dict(call)
 
 
 def _class_of(pipe: DiffusionPipeline | type[DiffusionPipeline]) -> type[DiffusionPipeline]:

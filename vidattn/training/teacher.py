@@ -9,10 +9,9 @@ from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-import vidattn
-from vidattn.config.types import TRANSFORMERS
-from vidattn.diffusers.forward.hooks import installation_of
-from vidattn.diffusers.steps.tracker import UnknownStep
+from vidattn.diffusers.api import apply, remove
+from vidattn.pipelines.clips import seeded_call
+from vidattn.pipelines.forwards import named_transformers, step_of
 
 SAMPLES_KEPT = 16  # of each transformer's forwards in one generation
 
@@ -24,10 +23,6 @@ class Sample(TypedDict):
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     outputs: list[Tensor]
     step: tuple[int, int] | None
-
-
-def named_transformers(pipe: DiffusionPipeline) -> dict[str, nn.Module]:
-    return {name: model for name in TRANSFORMERS if (model := getattr(pipe, name, None)) is not None}
 
 
 def predictions(output: Any) -> list[Tensor]:
@@ -47,23 +42,23 @@ def record(pipe: DiffusionPipeline, call: dict[str, Any], seed: int) -> list[Sam
         seen[name] += 1
         if (slot := len(kept[name]) if seen[name] <= SAMPLES_KEPT else choice.randrange(seen[name])) < SAMPLES_KEPT:
             inputs = tree_map(_stored, (args, kwargs))
-            running.append(Sample(transformer=name, inputs=inputs, outputs=[], step=_step(model, args, kwargs)))
+            step = step_of(model, args, kwargs)  # It is stored as a plain tuple, which loads without pickle's risks.
+            running.append(Sample(transformer=name, inputs=inputs, outputs=[], step=step and (step[0], step[1])))
             kept[name][slot : slot + 1] = running
 
     def after(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if running:
             running.pop()["outputs"] = [_stored(x) for x in predictions(output)]
 
-    vidattn.apply(pipe, "dense")  # It computes what stock does, and follows the scheduler.
+    apply(pipe, "dense")  # It computes what stock does, and follows the scheduler.
     hooks = [model.register_forward_pre_hook(partial(before, name), with_kwargs=True) for name, model in models.items()]
     hooks += [model.register_forward_hook(after) for model in models.values()]
     try:
-        torch.manual_seed(seed)  # Some pipelines sample from their VAE without the generator.
-        pipe(**call, generator=torch.Generator().manual_seed(seed))
+        seeded_call(pipe, call, seed)
     finally:
         for hook in hooks:
             hook.remove()
-        vidattn.remove(pipe)
+        remove(pipe)
     samples = [sample for own in kept.values() for sample in own]
     if not all(x.isfinite().all() for sample in samples for x in sample["outputs"]):
         raise ValueError("the model's output is not finite even with dense attention, so it cannot be the teacher")
@@ -77,11 +72,3 @@ def _stored(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str, torch.Size, torch.dtype):
         return value
     raise ValueError(f"the pipeline passes its transformer a {type(value).__name__}, which cannot be stored")
-
-
-def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int] | None:
-    installation = installation_of(model)
-    try:
-        return tuple(installation.read_progress(installation.inputs(args, kwargs)).step)
-    except UnknownStep:
-        return None

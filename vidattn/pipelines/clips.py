@@ -1,13 +1,14 @@
-"""Find the video, its sound and its frame rate, which each family of pipelines keeps in a place of its own."""
+"""Finds the video, its sound and its frame rate, which each family of pipelines keeps in a place of its own."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline
-from video_output import Sound
 
-from vidattn.cli.loading import call_parameters
+from vidattn.pipelines.loading import call_parameters, with_output_type
 
 RATE_KEYWORDS = ("fps", "frame_rate")
 DEFAULT_FRAME_RATE = 16  # That of Wan, AnyFlow, ChronoEdit, Cosmos Predict 2.5 and the demo model.
@@ -30,13 +31,31 @@ FRAME_RATES = {
 }
 
 
+class Sound(NamedTuple):
+    samples: np.ndarray  # [channels, length] in -1..1
+    rate: int
+
+
 class Clip(NamedTuple):
     video: np.ndarray  # [T, H, W, 3] in 0..1
-    sound: Sound | None
+    sound: Sound | None = None
+    fps: float = DEFAULT_FRAME_RATE
 
 
-def frame_rate(pipe: DiffusionPipeline, call: dict[str, Any]) -> float:
-    """Return the rate at which the video of this call plays at its natural speed."""
+def generate(pipe: DiffusionPipeline, call: Mapping[str, Any], seed: int) -> Clip:
+    """Makes one video from a seed. `call` holds the pipeline's other keywords."""
+    return clip_of(pipe, seeded_call(pipe, with_output_type(pipe, call, "np"), seed), call)
+
+
+def seeded_call(pipe: DiffusionPipeline, call: Mapping[str, Any], seed: int) -> Any:
+    """Returns the pipeline's output, which is the same for the same call and seed."""
+    torch.manual_seed(seed)  # Some pipelines and schedulers draw without the generator.
+    # Some change their arguments in place.
+    return pipe(**copy.deepcopy(dict(call)), generator=torch.Generator().manual_seed(seed))
+
+
+def _frame_rate(pipe: DiffusionPipeline, call: Mapping[str, Any]) -> float:
+    """Returns the rate at which the video of this call plays at its natural speed."""
     parameters, name = call_parameters(pipe), type(pipe).__name__
     for keyword in RATE_KEYWORDS:
         if keyword in parameters:
@@ -48,18 +67,18 @@ def frame_rate(pipe: DiffusionPipeline, call: dict[str, Any]) -> float:
     return next((rate for start, rate in FRAME_RATES.items() if name.startswith(start)), DEFAULT_FRAME_RATE)
 
 
-def clip_of(pipe: DiffusionPipeline, output: Any) -> Clip:
-    """Return the first video of a pipeline's output, and its sound. An image is a video of one frame."""
+def clip_of(pipe: DiffusionPipeline, output: Any, call: Mapping[str, Any] | None = None) -> Clip:
+    """Returns the first video in the output of a call with `output_type="np"`. An image is a video of one frame."""
     frames = _field(output, "frames", "video", "images", "image")
     if frames is None:
         raise ValueError(f"{type(pipe).__name__} returned no video")
-    frames = np.asarray(frames)
+    frames, fps = np.asarray(frames), _frame_rate(pipe, call or {})
     video = frames[0] if frames.ndim == 5 else frames  # Cosmos 3 has no batch.
     if (audio := _field(output, "audio", "sound")) is None:
-        return Clip(video, None)
+        return Clip(video, None, fps)
     samples = torch.as_tensor(audio).float().cpu().numpy()
     samples = samples[0] if hasattr(output, "audio") else samples
-    return Clip(video, Sound(np.atleast_2d(samples), _sample_rate(pipe)))
+    return Clip(video, Sound(np.atleast_2d(samples), _sample_rate(pipe)), fps)
 
 
 def _field(output: Any, *names: str) -> Any:

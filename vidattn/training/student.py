@@ -10,16 +10,19 @@ import peft
 import torch
 from accelerate import Accelerator
 from diffusers import DiffusionPipeline
-from muon import BatchedMuon, adamw
-from teacher import Sample, named_transformers, predictions
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-import vidattn
 from vidattn.config.arguments import keys_of
 from vidattn.config.build import build_example
 from vidattn.config.types import Config, Rule
-from vidattn.diffusers.forward.hooks import installation_of, temporarily_installed
+from vidattn.diffusers.api import apply, save, set_step
+from vidattn.diffusers.forward.hooks import temporarily_installed
+from vidattn.diffusers.internals import supports_checkpointing
+from vidattn.pipelines.forwards import applied, named_transformers
+from vidattn.training.muon import BatchedMuon, adamw
+from vidattn.training.teacher import Sample, predictions
+from vidattn.variants.base import Attention
 
 # The default learning rates at a width of 256. They fall in inverse proportion to it, as in µP (Yang et al., 2022).
 LORA_LR, FULL_LR, BASE_WIDTH = 2e-3, 3e-4, 256
@@ -34,7 +37,7 @@ def check_trainable(config: Config) -> None:
         variant = build_example(rule.attention, rule.place)
         if getattr(variant, "precision", None) == "8bit":
             raise rule.place.error("precision 8bit has no gradient. Train with `precision: auto`")
-        if isinstance(variant, vidattn.Attention) and variant._reuses_orders():
+        if isinstance(variant, Attention) and variant._reuses_orders():
             raise rule.place.error("reuse is for inference alone. Train without it")
 
 
@@ -65,7 +68,7 @@ class Student:
             if rank is not None:
                 layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
                 model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
-            if model._supports_gradient_checkpointing and model.num_parameters() > RECOMPUTE_ABOVE:
+            if supports_checkpointing(model) and model.num_parameters() > RECOMPUTE_ABOVE:
                 model.enable_gradient_checkpointing()
         self.strength = 1.0
         apply_anew(pipe, config)  # After the adapter, which would freeze the variants' parameters.
@@ -86,7 +89,7 @@ class Student:
         return {"muon": muon, "adamw": adamw(others, lr=0.0)} if others else {"muon": muon}
 
     def default_lr(self) -> float:
-        layers = [layer for model in self.models.values() for layer in installation_of(model).layers]
+        layers = [layer for model in self.models.values() for layer in applied(model).layers]
         width = max(each.in_features for layer in layers for each in layer.modules() if isinstance(each, nn.Linear))
         return (FULL_LR if self.rank is None else LORA_LR) * min(1.0, BASE_WIDTH / width)
 
@@ -104,12 +107,12 @@ class Student:
         model, device = self.models[sample["transformer"]], self.accelerator.device
         args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), sample["inputs"])
         if sample["step"] is not None:
-            vidattn.set_step(model, *sample["step"])
+            set_step(model, *sample["step"])
         with self.accelerator.autocast():
             outputs = predictions(model(*args, **kwargs))
         targets = [x.to(device).float() for x in sample["outputs"]]
-        error = sum((x.float() - target).square().sum() for x, target in zip(outputs, targets, strict=True))
-        return error / sum(target.square().sum() for target in targets)
+        errors = [(x.float() - target).square().sum() for x, target in zip(outputs, targets, strict=True)]
+        return torch.stack(errors).sum() / sum(target.square().sum() for target in targets)
 
     @torch.no_grad()
     def mean_loss(self, samples: Sequence[Sample]) -> float:
@@ -162,11 +165,11 @@ class Student:
             else:
                 with temporarily_installed(model, None):  # So that the variants' tensors are not among the stock ones.
                     model.save_pretrained(folder / name)
-        vidattn.save(self.pipe, folder)
+        save(self.pipe, folder)
 
 
 def apply_anew(pipe: DiffusionPipeline, config: Config) -> None:
     """Apply a config, without the warning that its parameters are untrained."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the new parameters of")
-        vidattn.apply(pipe, config)
+        apply(pipe, config)  # type: ignore[arg-type]

@@ -18,7 +18,10 @@ import torch
 from diffusers.utils import load_image, load_video
 from PIL import Image
 
-from vidattn.cli import loading
+from vidattn.demo import DEFAULT_PROMPT, DemoPipeline
+from vidattn.demo.shapes import parse_prompt
+from vidattn.pipelines import loading
+from vidattn.pipelines.clips import RATE_KEYWORDS
 
 # A command sets these itself, and makes one video.
 _RESERVED = ("generator", "output_type", "return_dict", "num_videos_per_prompt", "num_images_per_prompt")
@@ -62,7 +65,22 @@ def call_keywords(pipeline: type, args: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"--arg {name} must be {_describe(annotation)}, not {text!r}") from None
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"--arg {name}: cannot read {text!r}: {str(error)[:200]}") from None
-    return loading.call_arguments(pipeline, vars(args) | {"keywords": keywords})
+        if name in RATE_KEYWORDS and not (isinstance(keywords[name], int | float) and keywords[name] > 0):
+            raise ValueError(f"--arg {name} must be above 0, not {text}")
+    flags = vars(args)
+    if args.prompt is None and not gives_prompt(args.arg):
+        if pipeline is not DemoPipeline:
+            raise ValueError("this model needs --prompt")
+        flags = flags | {"prompt": DEFAULT_PROMPT}
+    call = loading.call_arguments(pipeline, flags, keywords)
+    if pipeline is DemoPipeline and isinstance(call["prompt"], str):
+        parse_prompt(call["prompt"])  # For its refusal.
+    return call
+
+
+def gives_prompt(keywords: collections.abc.Iterable[tuple[str, str, bool]]) -> bool:
+    """Tells whether an `--arg` holds the prompt, as text or as embeddings."""
+    return any(name == "prompt" or name.startswith("prompt_embeds") for name, _, _ in keywords)
 
 
 def _annotation(pipeline: type, name: str) -> Any:
