@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 import torch
-from diffusers import UniPCMultistepScheduler
+from diffusers import FlowMatchEulerDiscreteScheduler
 from PIL import Image, ImageOps
 
 import vidattn
@@ -13,6 +13,13 @@ from vidattn import scripting
 
 LIGHTNING = "lightx2v/Wan2.2-Lightning/Wan2.2-I2V-A14B-4steps-lora-rank64-Seko-V1"
 STEPS, SHIFT = 4, 5.0
+
+
+class EvenSteps(FlowMatchEulerDiscreteScheduler):
+    """The LoRAs' noise levels: 1, 0.75, 0.5 and 0.25 before the shift. Each transformer then takes two steps."""
+
+    def set_timesteps(self, num_inference_steps: int, device: torch.device | None = None) -> None:
+        super().set_timesteps(sigmas=[1 - step / STEPS for step in range(STEPS)], device=device)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -42,11 +49,7 @@ def main(argv: list[str] | None = None) -> None:
     scripting.check_video_path(args.output)
 
     pipe = scripting.load_pipeline(args.model, args.offload, [args.lora], [args.lora_2])
-    # The LoRAs were distilled for Euler steps from the levels 1, 0.94, 0.83 and 0.63: two for each transformer.
-    # That is UniPC of order 1 with no corrector. Diffusers' own Euler scheduler would pick other levels.
-    pipe.scheduler = UniPCMultistepScheduler.from_config(
-        pipe.scheduler.config, flow_shift=SHIFT, solver_order=1, disable_corrector=list(range(STEPS))
-    )
+    pipe.scheduler = EvenSteps(shift=SHIFT)
     vidattn.apply(pipe, args.config)  # One call serves both transformers.
 
     call = {"image": image, "prompt": args.prompt, "height": height, "width": width, "num_frames": args.frames}

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import diffusers
 import pytest
-import tokenizers
 import torch
-import transformers
 from accelerate.state import AcceleratorState
 from PIL import Image
 from safetensors.torch import load_file
@@ -21,6 +19,7 @@ from tests import ROOT
 from tests.helpers import tiny_models
 from tests.helpers.examples import example
 from tests.helpers.processes import TORCHRUN, cpu_environment
+from tests.helpers.saved_pipelines import with_text_encoder
 from tests.pipelines import CASES
 from vidattn.config.rules import load
 from vidattn.demo import DEMO_MODEL, PROMPTS, ClipSize, DemoPipeline, new_transformer
@@ -80,15 +79,7 @@ def test_the_defaults_bring_the_demo_model_closer_to_dense(tmp_path, monkeypatch
 
 @pytest.fixture(scope="module")
 def wan_22(tmp_path_factory):
-    folder, pipe = tmp_path_factory.mktemp("wan"), CASES["wan_22"]().pipe
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<unk>": 1, "cat": 2, "dog": 3}, "<unk>"))
-    sizes = dict(vocab_size=4, d_model=tiny_models.TEXT_DIM, d_kv=8, d_ff=8, num_layers=1, num_heads=1)
-    torch.manual_seed(0)
-    pipe.register_modules(
-        tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
-        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)),
-    )
-    pipe.save_pretrained(folder)
+    with_text_encoder(CASES["wan_22"]().pipe).save_pretrained(folder := tmp_path_factory.mktemp("wan"))
     return folder
 
 

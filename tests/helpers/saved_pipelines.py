@@ -6,8 +6,11 @@ from unittest import mock
 
 import diffusers
 import PIL.Image
+import tokenizers
 import torch
+import transformers
 
+from tests.helpers import tiny_models
 from tests.helpers.examples import example
 from vidattn.pipelines import loading
 from vidattn.pipelines.loading import FLAGS
@@ -79,3 +82,15 @@ def offloading_to_the_cpu():
         mock.patch("torch.cuda.current_device", return_value=0),
     ):
         yield
+
+
+def with_text_encoder(pipe):
+    """Gives a toy Wan pipeline a text encoder that knows two words, so that its folder loads as it is."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<unk>": 1, "cat": 2, "dog": 3}, "<unk>"))
+    sizes = dict(vocab_size=4, d_model=tiny_models.TEXT_DIM, d_kv=8, d_ff=8, num_layers=1, num_heads=1)
+    torch.manual_seed(0)
+    pipe.register_modules(
+        tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
+        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)).eval(),
+    )
+    return pipe

@@ -50,6 +50,7 @@ def noise_shift(size: ClipSize) -> float:
 
 
 def new_transformer(layers: int, heads: int) -> WanTransformer3DModel:
+    """Return an untrained transformer for the demo's clips."""
     transformer = WanTransformer3DModel(
         patch_size=(1, PATCH, PATCH),
         num_attention_heads=heads,
@@ -127,6 +128,7 @@ class DemoPipeline(DiffusionPipeline, WanLoraLoaderMixin):
 
     @classmethod
     def around(cls, transformer: WanTransformer3DModel, size: ClipSize) -> Self:
+        """Return the pipeline of a transformer that is trained on clips of this size."""
         check_size(size)
         return cls(transformer, FlowMatchEulerDiscreteScheduler(TRAIN_TIMESTEPS, shift=noise_shift(size)), size)
 

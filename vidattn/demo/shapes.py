@@ -29,6 +29,8 @@ MARGIN = 0.1
 
 
 class ClipSize(NamedTuple):
+    """In frames and pixels."""
+
     frames: int = 16
     height: int = 64
     width: int = 64

@@ -37,6 +37,8 @@ class Sound(NamedTuple):
 
 
 class Clip(NamedTuple):
+    """One video, with its sound and its frame rate."""
+
     video: np.ndarray  # [T, H, W, 3] in 0..1
     sound: Sound | None = None
     fps: float = DEFAULT_FRAME_RATE

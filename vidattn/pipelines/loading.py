@@ -12,7 +12,7 @@ from diffusers import AutoencoderKLWan, DiffusionPipeline
 from diffusers.utils import DummyObject, is_cosmos_guardrail_available
 
 from vidattn.config.tensor_files import read_file
-from vidattn.demo import DEMO_MODEL, DemoPipeline, is_demo_folder
+from vidattn.demo.pipeline import DEMO_MODEL, DemoPipeline, is_demo_folder
 from vidattn.diffusers.models.families import REFUSED
 from vidattn.pipelines.loras import find_loras, load_loras
 
@@ -27,6 +27,7 @@ FLAGS = {
 
 
 def default_device() -> str:
+    """Returns `cuda` if there is a GPU, and `cpu` otherwise."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -73,6 +74,7 @@ def pipeline_class(model: str) -> type[DiffusionPipeline]:
 
 
 def check_offload() -> None:
+    """Refuses offloading on a machine with no GPU."""
     if default_device() == "cpu":
         raise ValueError("--offload needs a GPU")
 

@@ -20,6 +20,7 @@ def rank_count() -> int:
 
 
 def is_first_rank() -> bool:
+    """Tells whether this is the process that should print and write."""
     return rank_count() == 1 or dist.get_rank() == 0
 
 
