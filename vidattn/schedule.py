@@ -78,7 +78,7 @@ def attend(
     """
     if getattr(variant, "_takes_position", ()):
         if position is None:
-            position = position_at(variant._layer_in_schedule, CURRENT.context and CURRENT.context.step)
+            position = position_at(variant._layer_in_schedule, CURRENT.context.step if CURRENT.context else None)
         options |= variant._position_keywords(position)
     if hidden_states is not None and getattr(variant, "_takes_hidden_states", False):
         if isinstance(hidden_states, Tensor) and hidden_states.shape[:1] != q.shape[:1]:
@@ -189,9 +189,8 @@ class LayerSchedule(nn.Module):
             raise TypeError("reuse keeps an order for one video, so it needs the arguments step and steps")
         variant, position = self.choose(at, transformer, (q.shape[1], k.shape[1])).otherwise, None
         if getattr(variant, "_takes_position", ()):
-            position = as_position(
-                position_from_shape(self.layer_as_shape if _knows_layer else None).layer, step, steps
-            )
+            layer = position_from_shape(self.layer_as_shape).layer if _knows_layer else None
+            position = as_position(layer, step, steps)
         arguments = variant, q, k, v, hidden_states, position
         if not sees_calls():
             return self._attend(run, at, branches, *arguments, **options)

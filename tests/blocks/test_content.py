@@ -16,6 +16,9 @@ from tests.helpers.documented import documented_variant
 from tests.helpers.host_sync import no_host_sync
 from tests.helpers.oracle import ANYWHERE, assert_matches, inputs, results
 from vidattn import Grid, blocks
+from vidattn.demo import DEFAULT_PROMPT, DemoPipeline
+from vidattn.variants.dense import Dense
+from vidattn.variants.registry import VARIANTS
 
 GRID, LENGTH = Grid(3, 7, 7, start=9), 160
 
@@ -138,6 +141,31 @@ def test_the_documented_variant_chooses_as_cluster_does(risky):
     call = dict(grid=GRID, key_mask=mask)
     cluster = vidattn.build({"type": "cluster", "sparsity": 0.5})
     assert torch.equal(risky(sparsity=0.5)(*tensors, **call), cluster(*tensors, **call))
+
+
+@pytest.mark.slow
+def test_the_documented_variant_has_clusters_error_on_a_trained_model(risky, monkeypatch):
+    calls = []
+
+    class Keeping(Dense):
+        def forward(self, q, k, v, *, layer, step, grid, **options):
+            if step == 1 and layer % 2 == 0:
+                calls.append(([x.half() if x.is_cuda else x for x in (q, k, v)], grid))
+            return super().forward(q, k, v, grid=grid, **options)
+
+    monkeypatch.setitem(VARIANTS, "keeping", Keeping)
+    pipe = DemoPipeline.load().to(ANYWHERE)
+    vidattn.apply(pipe, {"type": "keeping"})
+    pipe(DEFAULT_PROMPT, num_inference_steps=2, generator=torch.Generator().manual_seed(0))
+    assert len(calls) == 3
+    for (q, k, v), grid in calls:
+        exact = oracle.attention(q[:, ::13].double(), k.double(), v.double())
+        own, cluster, bsa = (
+            (vidattn.build({"type": name})(q, k, v, grid=grid)[:, ::13] - exact).norm().item()
+            for name in ("risky", "cluster", "bsa")
+        )
+        assert own == pytest.approx(cluster, rel=0.1)
+        assert own < bsa / 1.1
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 5), (1, 0, 5), (1, 5, 0)])

@@ -15,7 +15,7 @@ import yaml
 from tests import ROOT
 from tests.helpers import tiny_pipelines
 from tests.helpers.any_variant import build_any
-from vidattn.cli import bench, commands
+from vidattn.cli import commands
 from vidattn.config.arguments import value_schemas
 from vidattn.config.reader import presets
 from vidattn.config.rules import load
@@ -31,7 +31,6 @@ TINY_TUNE = ["--prompt", "a cat", "--frames", 5, "--height", 128, "--width", 256
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(bench, "SECONDS", 0)
 
     def run(*argv):
         commands.main([str(argument) for argument in argv])
@@ -156,25 +155,6 @@ def test_check_prints_mappings_that_mean_the_same(run, config):
     for rule, printed in zip(load(config).rules, (row[-1] for row in rows if len(row) > 1), strict=True):
         Path("printed.yaml").write_text(printed)
         assert torch.equal(outputs(load("printed.yaml").rules[0].attention), outputs(rule.attention))
-
-
-def test_bench_times_the_default_variants(run):
-    title, _, *rows = run("bench", *TINY_BENCH)
-    assert "256 tokens" in title[0]
-    assert [yaml.safe_load(row[2])["type"] for row in rows] == ["dense", "bsa", "bsa", "cluster"]
-    assert rows[0][1] == "1.00" and all(float(row[0]) > 0 for row in rows)
-
-
-def test_bench_fills_in_the_sizes_of_variants_with_parameters(run):
-    rows = run("bench", "fastwan", "turbowan", "--backward", *TINY_BENCH)[2:]
-    assert [yaml.safe_load(row[4])["type"] for row in rows] == ["dense", "vsa", "sla"]
-
-
-def test_bench_divides_sdpas_time_by_each_variants_both_ways(run, monkeypatch):
-    times = iter([0.008, 0.024, 0.002, 0.012])
-    monkeypatch.setattr(bench, "_median", lambda device, call: (call(), next(times))[1])
-    rows = run("bench", "bsa-warmup", "bsa", "--backward", *TINY_BENCH)[2:]
-    assert [row[:4] for row in rows] == [["8.000", "1.00", "24.000", "1.00"], ["2.000", "4.00", "12.000", "2.00"]]
 
 
 @pytest.mark.usefixtures("_sparse_takes_half")

@@ -28,7 +28,7 @@ def draw_maps(title: str, maps: Sequence[HeatMap], across: str = "step", down: s
     """Draws maps side by side under a title. `across` and `down` name their axes."""
     panel = LEFT + WIDTH + RIGHT
     image = Image.new("RGB", (len(maps) * panel, TOP + HEIGHT + BOTTOM), PAPER)
-    _text(image, (LEFT, 18), title, "lm", size=15)
+    draw_text(image, (LEFT, 18), title, "lm", size=15)
     for position, heat_map in enumerate(maps):
         _map(image, position * panel + LEFT, heat_map, across, down)
     return image
@@ -39,18 +39,18 @@ def _map(image: Image.Image, left: int, heat_map: HeatMap, across: str, down: st
     title, values, most, ramp, in_percent = heat_map
     steps, layers = values.shape
     bottom = TOP + HEIGHT
-    _text(image, (left, TOP - 14), title, "lm")
+    draw_text(image, (left, TOP - 14), title, "lm")
     _paint(image, (left, TOP, WIDTH, HEIGHT), values.T / most, ramp)
     for step in range(0, steps, math.ceil(steps / 12)):
-        _text(image, (left + (step + 0.5) * WIDTH / steps, bottom + 11), str(step), "mm")
+        draw_text(image, (left + (step + 0.5) * WIDTH / steps, bottom + 11), str(step), "mm")
     for layer in range(0, layers, math.ceil(layers / 12)):
-        _text(image, (left - 6, TOP + (layer + 0.5) * HEIGHT / layers), str(layer), "rm")
-    _text(image, (left + WIDTH / 2, bottom + 29), across, "mm")
-    _text(image, (left - 8, TOP - 14), down, "rm")
+        draw_text(image, (left - 6, TOP + (layer + 0.5) * HEIGHT / layers), str(layer), "rm")
+    draw_text(image, (left + WIDTH / 2, bottom + 29), across, "mm")
+    draw_text(image, (left - 8, TOP - 14), down, "rm")
     _paint(image, (left, bottom + 50, WIDTH, 12), np.linspace(0, 1, 64)[None], ramp)
     for share, anchor in ((0, "lm"), (0.5, "mm"), (1, "rm")):
         tick = f"{100 * share * most:.3g}%" if in_percent else f"{share * most:.3f}"
-        _text(image, (left + share * WIDTH, bottom + 74), tick, anchor)
+        draw_text(image, (left + share * WIDTH, bottom + 74), tick, anchor)
 
 
 def _paint(image: Image.Image, box: tuple[int, int, int, int], shares: np.ndarray, ramp: Ramp) -> None:
@@ -63,5 +63,5 @@ def _paint(image: Image.Image, box: tuple[int, int, int, int], shares: np.ndarra
     ImageDraw.Draw(image).rectangle((left - 1, top - 1, left + width, top + height), outline=INK)
 
 
-def _text(image: Image.Image, position: tuple[float, float], text: str, anchor: str, size: int = 13) -> None:
+def draw_text(image: Image.Image, position: tuple[float, float], text: str, anchor: str, size: int = 13) -> None:
     ImageDraw.Draw(image).text(position, text, fill=INK, font=ImageFont.load_default(size), anchor=anchor)
