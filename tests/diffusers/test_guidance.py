@@ -248,8 +248,9 @@ def test_under_a_step_cache_each_layer_that_runs_twice_shares(cache):
 @pytest.mark.parametrize("whole", [False, True], ids=["blocks", "model"])
 def test_a_compiled_model_shares_with_one_graph_for_each_budget(whole):
     torch.compiler.reset()
+    # Compiled code runs the stock norm and RoPE. The eager kernel's rounding can change a choice of blocks.
+    wanted = generate(*wan({"preset": "auto", "fuse_norm_rope": False}))
     (pipe, arguments), graphs = wan(), []
-    wanted = generate(pipe, arguments)
     compile_it = pipe.transformer.compile if whole else pipe.transformer.compile_repeated_blocks
     compile_it(fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
     with watched(layers=2) as seen:
