@@ -18,9 +18,13 @@ SOURCES += ["examples/demo_model"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--disable-pip-version-check"]
 
 GENERATE = """
-import torch, vidattn
+import contextlib, sys, torch, vidattn
 from tests.helpers import tiny_pipelines
+from vidattn.cli import main
 from vidattn.config.reader import presets
+
+with contextlib.redirect_stdout(sys.stderr):
+    main("compare auto --model=demo --frames=2 --height=32 --width=64 --steps=1".split())
 
 pipe, arguments = tiny_pipelines.wan_pipeline()
 arguments |= dict(height=128, width=192, num_inference_steps=1, guidance_scale=1.0)
@@ -139,19 +143,14 @@ def site(source, tmp_path_factory):
     return install(next(folder.glob("*.whl")), folder)
 
 
-def test_a_wheel_runs_a_preset_in_a_pipeline(site, tmp_path):
+def test_a_wheel_runs_a_preset_in_a_pipeline_and_compares_the_demo_model(site, tmp_path):
     shutil.copytree(ROOT / "tests/helpers", tmp_path / "tests/helpers")
     (tmp_path / "tests/__init__.py").touch()
     package, *files = map(Path, run(sys.executable, "-c", GENERATE, cwd=tmp_path, site=site).splitlines())
     assert package == site / "vidattn/__init__.py"
     assert files == [site / "vidattn/presets" / f"{name}.yaml" for name in presets()]
     assert (site / "vidattn/py.typed").is_file()
-
-
-def test_a_wheel_compares_the_demo_model(site, tmp_path):
-    flags = ["--model=demo", "--frames=2", "--height=32", "--width=64", "--steps=2"]
-    assert " dB " in run(site / "bin/vidattn", "compare", *flags, cwd=tmp_path, site=site)
-    assert (site / "vidattn/demo/model/clip.json").is_file() and (tmp_path / "outputs/compare-1/report.md").is_file()
+    assert " dB | " in (tmp_path / "outputs/compare-1/report.md").read_text(encoding="utf-8")
 
 
 def test_the_wheel_holds_the_package_alone(site):

@@ -210,9 +210,12 @@ def test_wrong_input_is_refused_before_the_model_loads(argv, message):
 @no_gpu
 def test_a_lora_for_another_model_and_a_wrong_size_stop_the_command(wan):
     save_file({"unet.up.lora_A.weight": torch.zeros(4, 4)}, "unet.safetensors")
+    narrow = {f"transformer.blocks.0.attn1.to_q.lora_{part}.weight": torch.zeros(4, 4) for part in "AB"}
+    save_file(narrow, "narrow.safetensors")
     for flags, message in [
         (["--model=wan", *WAN, "--lora=unet.safetensors"], "knows none of its keys"),
-        ([*DEMO, "--lora=high.safetensors"], "does not fit the transformer"),
+        (["--model=wan", *WAN, "--lora=narrow.safetensors"], "does not fit the transformer"),
+        ([*DEMO, "--lora=high.safetensors"], "cannot load a LoRA into DemoPipeline"),
         (["--model=wan", *WAN, "--height=30"], "divisible by 16"),
     ]:
         with pytest.raises(SystemExit, match=f"^error: .*{message}"):

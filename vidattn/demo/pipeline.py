@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
-from diffusers.loaders import WanLoraLoaderMixin
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from safetensors.torch import load_file, save_file
@@ -113,7 +112,7 @@ def is_demo_folder(folder: str | Path) -> bool:
     return Path(folder, CLIP_FILE).is_file()
 
 
-class DemoPipeline(DiffusionPipeline, WanLoraLoaderMixin):
+class DemoPipeline(DiffusionPipeline):
     """Generates the clips of `shapes.py` by flow matching. `clip_size` is the size that it was trained at."""
 
     def __init__(
