@@ -3,6 +3,7 @@ BIN ?= .venv/bin
 WORKERS ?= 8
 LOWEST_PYTHON ?= python3.11
 LOWEST := build/lowest
+ENGINES := build/engines
 # One thread for each of the two workers and their children: idle threads of NumPy and PyTorch spin on the other's core.
 ONE_THREAD := OMP_NUM_THREADS=1
 
@@ -12,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # What a target waits for. With `BIN=FOLDER ENV=`, it runs in an environment of your own.
 ENV = .venv/$(1).installed
 
-.PHONY: demo lint quick test test-gpu test-lowest compile speed
+.PHONY: demo lint quick test test-gpu test-lowest test-serving compile speed
 
 demo: $(call ENV,examples)
 	$(BIN)/python examples/generate.py --compare --output outputs/demo.mp4
@@ -43,6 +44,19 @@ test-lowest:
 	sed -n 's/^LOWEST.*"torch": "\([0-9.]*\)".*/torch==\1/p' vidattn/core/versions.py >> $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/versions.txt --editable ".[test]"
 	$(ONE_THREAD) $(LOWEST)/bin/pytest -n 2 $(TESTS)
+
+# Tiny models in the serving engines' real code, on the CPU. LIGHTX2V=FOLDER names a checkout of that engine.
+test-serving: $(call ENV,test) $(ENGINES)/installed
+	ENGINE_PYTHON=$(ENGINES)/bin/python LIGHTX2V=$(abspath $(LIGHTX2V)) $(ONE_THREAD) \
+		$(BIN)/pytest -sv tests/serving/engines/check_*.py $(TESTS)
+
+# SGLang pins a PyTorch and many CUDA kernels. This borrows the tests' PyTorch, and adds only what a CPU imports.
+$(ENGINES)/installed: tests/serving/engines/requirements.txt pyproject.toml | $(call ENV,test)
+	$(BIN)/python -m venv --clear $(ENGINES)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
+		> "$$($(ENGINES)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(ENGINES)/bin/pip install --quiet --no-compile --no-deps --requirement $< --editable .
+	touch $@
 
 compile: $(call ENV,test)
 	$(BIN)/python -m tests.cross_compile
