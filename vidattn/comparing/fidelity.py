@@ -1,6 +1,6 @@
 """How close a video is to a reference. Both are `[frames, height, width, colours]` in 0..1.
 
-They are read a frame at a time, as a long video in fp64 would take gigabytes.
+They are read a frame at a time, as a long video in fp64 would take gigabytes. A GPU does the work if there is one.
 """
 
 import statistics
@@ -31,8 +31,9 @@ def _frames(video: Video, reference: Video) -> Iterator[tuple[Tensor, Tensor]]:
     if video.shape != reference.shape or video.ndim != 4:
         shapes = f"{list(video.shape)} and {list(reference.shape)}"
         raise ValueError(f"expected two videos [frames, height, width, colours] of one shape, got {shapes}")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     for x, y in zip(video, reference, strict=True):
-        yield torch.as_tensor(x).double(), torch.as_tensor(y).double()
+        yield torch.as_tensor(x).to(device).double(), torch.as_tensor(y).to(device).double()
 
 
 def _frame_ssim(x: Tensor, y: Tensor) -> float:
