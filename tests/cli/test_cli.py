@@ -121,6 +121,7 @@ CHANGED = [
     {"type": "sla", "head_dim": 16, "linear": False},
     {"type": "vsa", "dim": 16, "heads": 1, "head_dim": 16, "sparsity": 0.6, "chunk": [2, 4, 8], "bias": False},
     {"type": "vsa", "dim": 16, "heads": 1, "head_dim": 16, "precision": "8bit"},
+    {"type": "vsa", "dim": 16, "heads": 1, "head_dim": 16, "split_context": True},
 ]
 
 
@@ -129,7 +130,9 @@ def outputs(attention):
     """What a variant gives in three calls, as one with `reuse` depends on the calls before."""
     variant, generator = build_any(attention, weight=0.1), torch.Generator().manual_seed(0)
     calls = torch.randn(3, 3, 1, 1024, 2 if attention["type"] == "cluster" else 1, 16, generator=generator)
-    return torch.stack([variant(q, k, v, grid=(4, 16, 16)) for q, k, v in calls])
+    with_context = {"grid": vidattn.Grid(3, 16, 16, start=256), "context_parts": (100, 156)}
+    options = with_context if attention["type"] == "vsa" else {"grid": (4, 16, 16)}
+    return torch.stack([variant(q, k, v, **options) for q, k, v in calls])
 
 
 def test_the_changed_configs_set_every_key():

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import vidattn
-from tests.diffusers.probes import fingerprint, own_weights, run
+from tests.diffusers.probes import fingerprint, own_weights, run, trained
 from tests.helpers import tiny_models
 from tests.helpers.examples import example
 from tests.helpers.saved_pipelines import flags_of, saved
@@ -76,11 +76,32 @@ def test_minimax_s_gates_have_no_bias(ending):
     name = "transformer_blocks.{}.attn.to_gate_compress." + ending
     tensors = {name.format(n): torch.randn(layer.to_q.weight.shape) for n, layer in enumerate(layers)}
     file = write_file(tensors, "h3.safetensors")
-    for config, message in [((), '"bias": False'), (("fastwan",), "set bias: false")]:
+    gates = {"type": "vsa", "bias": False}
+    refusals = [((), '"bias": False, "split_context": True'), (("fastwan",), "set bias: false")]
+    for config, message in [*refusals, ((gates,), "Set split_context: true")]:
         with pytest.raises(ValueError, match=message):
             vidattn.apply(model, *config, weights=file)
-    vidattn.apply(model, {"type": "vsa", "bias": False}, weights=file)
-    assert_loaded(model, tensors)
+    for split in (True, False):
+        vidattn.apply(model, gates | {"split_context": split}, weights=file)
+        assert_loaded(model, tensors)
+
+
+def test_minimax_s_context_is_split_into_text_keyframes_and_audio(tmp_path):
+    (model, inputs), seen, outputs = tiny_models.minimax_h3((3, 4, 5)), [], []
+    trained(model, {"type": "vsa", "bias": False})
+    vidattn.save(model, tmp_path)
+    vidattn.apply(tiny_models.minimax_h3()[0], tmp_path)  # Our own gates need no word on it.
+    for split in (None, True):
+        vidattn.apply(model, {"type": "vsa", "bias": False, "split_context": split})
+        variant = model.transformer_blocks[0].attn.processor.variants.vsa_0
+        with variant.register_forward_pre_hook(
+            lambda *call: seen.append(call[2].get("context_parts")), with_kwargs=True
+        ):
+            outputs.append(run(model, inputs))
+    assert seen == [None, [tiny_models.TEXT, 2 * 4 * 5, 6]]
+    assert not torch.allclose(*outputs, atol=1e-3)
+    model.compile_repeated_blocks(fullgraph=True, backend="eager")
+    torch.testing.assert_close(run(model, inputs), outputs[1])
 
 
 @pytest.mark.parametrize("config", ["dense", {"preset": "fastwan", "overrides": [{"layers": 0, "attention": "dense"}]}])

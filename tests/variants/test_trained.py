@@ -34,11 +34,15 @@ def build(name, heads=2, size=16, **keys):
 class Scores:
     """The logits of all pairs of blocks, [B, H, query blocks, key blocks], and -inf for a block with no key."""
 
-    def __init__(self, q, k, grids, chunks, mask, scale):
+    def __init__(self, q, k, grids, chunks, mask, scale, parts=()):
         (self.query_labels, self.rows), (self.key_labels, self.columns) = (
             block_labels(grid, chunk, x.shape[1], tiled=True)
             for grid, chunk, x in zip(grids, chunks, (q, k), strict=True)
         )
+        if parts:
+            runs = [torch.arange(length) // math.prod(chunks[0]) for length in parts]
+            firsts = itertools.accumulate((int(own[-1]) + 1 for own in runs), initial=self.rows)
+            self.query_labels[: sum(parts)] = self.key_labels[: sum(parts)] = torch.cat([*map(torch.add, runs, firsts)])
         key_means, filled = label_means(k.repeat_interleave(q.shape[2] // k.shape[2], 2), self.key_labels, mask)
         logits = label_means(q, self.query_labels)[0] @ key_means.mT * scale
         self.logits, self.mask = logits.masked_fill(~filled[:, None, None], -math.inf), mask
@@ -53,12 +57,12 @@ class Scores:
         return keep[:, :, self.query_labels][..., self.key_labels] & self.mask[:, None, None]
 
 
-def vsa_oracle(q, k, grids, mask, scale, sparsity=0.8, chunk=(4, 4, 4)):
-    chosen = Scores(q.double(), k.double(), grids, (chunk, chunk), mask, scale)
+def vsa_oracle(q, k, grids, mask, scale, sparsity=0.8, chunk=(4, 4, 4), parts=()):
+    chosen = Scores(q.double(), k.double(), grids, (chunk, chunk), mask, scale, parts)
     allowed = chosen.allowed(chosen.best(max(1, math.ceil((1 - sparsity) * chosen.columns))))
 
     def attend(q, k, v, x, weight, bias):
-        scores = Scores(q, k, grids, (chunk, chunk), mask, scale)
+        scores = Scores(q, k, grids, (chunk, chunk), mask, scale, parts)
         values = label_means(v.repeat_interleave(q.shape[2] // v.shape[2], 2), scores.key_labels, mask)[0]
         weights = scores.logits.clamp(min=torch.finfo(q.dtype).min).softmax(3)
         coarse = (weights @ values)[:, :, scores.query_labels].transpose(1, 2)
@@ -133,6 +137,17 @@ def case(name, keys, device, grids, lengths, masked=True, scale=None, precision=
 def test_the_published_blocks_equal_the_oracle(device, name):
     grid = Grid(1, 9, 15, start=3) if name == "nabla" else Grid(5, 7, 4, start=3)
     assert_matches(*case(name, LARGE[name], device, (grid, grid), (grid.tokens + 7,), heads=1, size=64))
+
+
+def test_vsa_starts_a_tile_at_each_part_of_the_context(device):
+    grid, parts = Grid(3, 4, 5, start=45), (5, 33, 7)
+    (q, k, v), mask = inputs(device, 105, heads=2, key_heads=1, size=16), some_keys(2, 105, device)
+    mask, layer = mask[: len(q)], build("vsa", **SMALL["vsa"], split_context=True)
+    function, more = as_function(layer, q, grid=grid, key_mask=mask, context_parts=parts)
+    reference = vsa_oracle(q, k, (grid, grid), mask, 16**-0.5, **SMALL["vsa"], parts=parts)
+    assert_matches(with_nan(function, mask), reference, [q, k, v, *more])
+    with pytest.raises(ValueError, match=r"context_parts .* must add up"):
+        as_function(layer, q, grid=grid, context_parts=(5, 33))[0](q, k, v, *more)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from vidattn.core.runs import Step
 from vidattn.core.torch_internals import outside_transforms
 from vidattn.diffusers import kernels
 from vidattn.diffusers.forward.backend import is_plain_dense, on_chosen_backend
-from vidattn.diffusers.forward.state import Forward, LayerState, grid_as_shape
+from vidattn.diffusers.forward.state import Forward, LayerState, as_shape
 from vidattn.diffusers.models import nabla
 from vidattn.diffusers.models.families import FAMILIES, attention_layers, family_of
 from vidattn.diffusers.models.latents import latents_of
@@ -52,6 +52,8 @@ class Installation:
         self.step_rule = next((rule for rule in rules if rule.steps is not None), None)
         self.shares, self.reuses = any(own.shares for own in self.variants), any(own.reuses for own in self.variants)
         self.position_names = position_names(variant for own in self.variants for variant in own.children())
+        splits = any(getattr(variant, "split_context", False) for own in self.variants for variant in own.children())
+        self.find_parts = FAMILIES[self.family].context_parts if splits else None
         self.has_warned = False
         # A size rule's plain `dense` then needs no interception.
         self.may_run_as_stock = self.quirks in _PLAIN_QUIRKS and all(map(has_processor, self.layers))
@@ -124,7 +126,7 @@ class Installation:
             choices = nabla.on_own_attention(choices, params, grid)
         tensors = (x for x in (inputs.get("hidden_states"), *inputs.values()) if isinstance(x, Tensor))
         device = next((x.device for x in tensors), torch.device("cpu"))
-        shape, fuses = grid_as_shape(grid, device), self.config.fuse_norm_rope and readiness.fault(device) is None
+        shape, fuses = as_shape(grid, device), self.config.fuse_norm_rope and readiness.fault(device) is None
         if self.may_launch:  # The model may have moved since `apply`, and only now is the video's size known.
             choices = kernels.runnable(choices, self.variants, grid.tokens, device)
         causal_frames = 1 if self.quirks.causal_frames is None else model.config[self.quirks.causal_frames]
@@ -132,12 +134,13 @@ class Installation:
             choices = tuple(map(on_chosen_backend, choices, self.layers))
         # On a short video the host is the limit, so intercepting calls that nothing needs to see would slow the run.
         unseen = self.may_run_as_stock and parallel is None and not torch.is_grad_enabled() and not is_open()
+        parts = as_shape(self.find_parts(inputs, grid), device) if self.find_parts else None
         tokens, states, step = grid.tokens, {}, progress and progress.step
         for layer, number, choice in zip(self.layers, self.numbers, choices, strict=True):
             stock_below = _stock_below(choice, tokens) if unseen else 0
             names = self.position_names and position_names(choice.variants())
             position = position_at(number, step).as_shape(names, device) if names else None
-            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, fuses, position)
+            states[layer] = LayerState(choice, shape, causal_frames, parallel, stock_below, fuses, position, parts)
         site = functools.partial(_site, self.variants, self.numbers, step, step_known and step != FIRST_STEP)
         latents = (
             latents_of(inputs, FAMILIES[self.family].timestep, progress and progress.turn) if self.shares else None

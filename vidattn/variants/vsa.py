@@ -1,6 +1,8 @@
 """Video sparse attention, as FastVideo trains it (VSA, Zhang et al., 2025)."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch.nn import functional as F
 from vidattn import blocks
 from vidattn.blocks.pooling import means_and_sizes
 from vidattn.core.checks import as_count, as_scale, check_device, check_tensor, checked_inputs
-from vidattn.core.grid import Grid, GridLike, as_grids
+from vidattn.core.grid import Grid, GridLike, Grids, as_grids, same_grid
 from vidattn.core.order import as_chunk
 from vidattn.core.precision import Precision, as_precision, check_precision
 from vidattn.core.selection import EMPTY_SCORE
@@ -18,6 +20,17 @@ from vidattn.ops.pooling import spread
 from vidattn.variants.base import Attention
 from vidattn.variants.registry import register
 from vidattn.variants.trained import as_share, project, without_autocast, zero_linear
+
+
+class _Tiles(NamedTuple):
+    """Some tokens cut into tiles, and the tiles' means, [B, H, tiles, D]."""
+
+    queries: blocks.Order
+    keys: blocks.Order
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sizes: Tensor  # [B, 1, key tiles, 1]: the keys that are not masked
 
 
 @register("vsa")
@@ -32,6 +45,8 @@ class VideoSparse(Attention):
         chunk: frames, rows and columns of a tile. Those at the grid's border are short.
         bias: whether the gate has a bias.
         precision: as for `bsa`. It applies to the sparse attention alone.
+        split_context: start a new tile at each part of the context, as FastVideo does for MiniMax H3's text, keyframes
+            and audio. Otherwise the whole context is cut into runs of one tile's size.
     """
 
     def __init__(
@@ -43,6 +58,7 @@ class VideoSparse(Attention):
         chunk: tuple[int, int, int] = (4, 4, 4),
         bias: bool = True,
         precision: Precision = None,
+        split_context: bool | None = None,
     ) -> None:
         super().__init__()
         self.dim, self.heads, self.head_dim = (
@@ -52,6 +68,7 @@ class VideoSparse(Attention):
         )
         self.sparsity, self.chunk = as_share("sparsity", sparsity), as_chunk("chunk", chunk)
         self.precision = as_precision(precision, math.prod(self.chunk))
+        self.split_context = split_context  # None acts as False, but is refused with FastVideo's gates for H3.
         self.to_gate_compress = zero_linear(self.dim, self.heads * self.head_dim, bias)
 
     def forward(  # type: ignore[override]
@@ -65,11 +82,13 @@ class VideoSparse(Attention):
         key_grid: GridLike | None = None,
         key_mask: Tensor | None = None,
         scale: float | None = None,
+        context_parts: Sequence[int] = (),
     ) -> Tensor:
         """Attends as `Attention.forward` does.
 
         Args:
             hidden_states: the layer's input, [B, Sq, dim]. Given the video's alone, the context's gate is 0.
+            context_parts: the lengths of the context's parts, for `split_context`. The video must follow them.
         """
         q, k, v = checked_inputs(q, k, v, key_mask)
         inputs, scale = Inputs(q, k, v, key_mask), as_scale("scale", scale)
@@ -79,19 +98,44 @@ class VideoSparse(Attention):
         if inputs.is_empty:
             return nothing_to_attend(inputs).out * gate
 
+        tiles, factor = self._tiles(inputs, (grid, key_grid)), q.shape[3] ** -0.5 if scale is None else scale
+        is_split = self.split_context and len(context_parts) > 1
+        parts = self._split(inputs, (grid, key_grid), context_parts) if is_split else [tiles]
+        with without_autocast(q):
+            query_means, key_means, value_means, sizes = (
+                torch.cat(each, 2) if is_split else each[0] for each in zip(*(x[2:] for x in parts), strict=True)
+            )
+            logits = query_means * factor @ key_means.mT
+            scores = tiles.q * factor @ tiles.k.mT if is_split else logits
+            weights = (logits if key_mask is None else logits.masked_fill(sizes.mT == 0, EMPTY_SCORE)).softmax(3)
+            by_part = (weights @ value_means).to(q.dtype).split([x.queries.blocks for x in parts], 2)
+        coarse = [spread(x, part.queries._tokens) for x, part in zip(by_part, parts, strict=True)]
+        # In floats, as FastVideo counts: a sparsity of 0.7 keeps 4 of 10 tiles.
+        count = math.ceil((1 - self.sparsity) * tiles.keys.video_blocks) if self.sparsity < 1 else 1
+        keep = blocks.top_k(scores, tiles.queries, tiles.keys, count=count)
+        fine = blocks.attention(q, k, v, keep, tiles.queries, tiles.keys, scale=scale, precision=self.precision)
+        return torch.addcmul(fine, gate, torch.cat(coarse, 1) if is_split else coarse[0])
+
+    def _tiles(self, inputs: Inputs, grids: Grids) -> _Tiles:
+        q, k, v, key_mask = inputs
         queries, keys = blocks.orders(
-            q, k, grid=grid, key_grid=key_grid, key_mask=key_mask, chunk=self.chunk, tiled=True
+            q, k, grid=grids[0], key_grid=grids[1], key_mask=key_mask, chunk=self.chunk, tiled=True
         )
         (query_means, _), (key_means, sizes), (value_means, _) = means_and_sizes((q, queries), (k, keys), (v, keys))
-        with without_autocast(q):
-            scores = query_means * (q.shape[3] ** -0.5 if scale is None else scale) @ key_means.mT
-            logits = scores if key_mask is None else scores.masked_fill(sizes[:, :1, None] == 0, EMPTY_SCORE)
-            coarse = logits.softmax(3) @ value_means
-        # In floats, as FastVideo counts: a sparsity of 0.7 keeps 4 of 10 tiles.
-        count = math.ceil((1 - self.sparsity) * keys.video_blocks) if self.sparsity < 1 else 1
-        keep = blocks.top_k(scores, queries, keys, count=count)
-        fine = blocks.attention(q, k, v, keep, queries, keys, scale=scale, precision=self.precision)
-        return torch.addcmul(fine, gate, spread(coarse.to(q.dtype), queries._tokens))
+        return _Tiles(queries, keys, query_means, key_means, value_means, sizes[:, :1, :, None])
+
+    def _split(self, inputs: Inputs, grids: Grids, lengths: Sequence[int]) -> list[_Tiles]:
+        """Returns the tiles of each part of the context, and then those of the video."""
+        grid, length = grids[0], inputs.q.shape[1]
+        if grid is None or not same_grid(*grids) or sum(lengths) != grid.start or length != inputs.k.shape[1]:
+            raise ValueError(f"context_parts {list(lengths)} must add up to the start of one grid for q and k: {grids}")
+        if min(lengths) < 1:
+            raise ValueError(f"context_parts must be lengths of at least 1, got {list(lengths)}")
+        sizes = [*lengths, length - grid.start]
+        own_grids = [*[None] * len(lengths), Grid(grid.frames, grid.height, grid.width)]
+        masks = [None] * len(sizes) if inputs.key_mask is None else inputs.key_mask.split(sizes, 1)
+        parts = zip(*(x.split(sizes, 1) for x in inputs[:3]), masks, own_grids, strict=True)
+        return [self._tiles(Inputs(q, k, v, mask), (own, own)) for q, k, v, mask, own in parts]
 
     def _gate(self, hidden_states: Tensor, q: Tensor, v: Tensor, grid: Grid | None) -> Tensor:
         """Returns the gate of every query, [B, Sq, H, Dv]."""

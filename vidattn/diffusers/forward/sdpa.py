@@ -12,7 +12,7 @@ from vidattn.core.checks import autocast
 from vidattn.core.grid import Grid
 from vidattn.core.position import Position, position_from_shape
 from vidattn.core.torch_internals import SDPA, call_with_last_mode, in_function_forward, outer_modes, saved_tensor_hooks
-from vidattn.diffusers.forward.state import LayerState, grid_from_shape
+from vidattn.diffusers.forward.state import LayerState, from_shape
 from vidattn.diffusers.models.quirks import Quirks
 from vidattn.diffusers.ranks import context_parallel_attention
 from vidattn.schedule import attend
@@ -74,7 +74,7 @@ class ReplaceSdpa(TorchFunctionMode):
                 f"expected self-attention, got {q.shape[1]} queries and {k.shape[1]} keys. If the layer has a KV "
                 "cache, pass kv_cache=True to register_model."
             )
-        frames, height, width, start = grid_from_shape(self.state.grid)
+        frames, height, width, start = from_shape(self.state.grid)
         grid = Grid(frames, height, width, q.shape[1] - frames * height * width if self.quirks.video_last else start)
         position = position_from_shape(self.state.position)
         if (parallel := self.state.parallel) is not None:
@@ -83,7 +83,7 @@ class ReplaceSdpa(TorchFunctionMode):
             return out.transpose(1, 2)
         if self.state.causal_frames > 1:
             return self._block_causal(q, k, v, grid, scale, position).transpose(1, 2)
-        options = {"grid": grid, "key_mask": self._key_mask(attn_mask, k), "scale": scale}
+        options: dict[str, Any] = {"grid": grid, "key_mask": self._key_mask(attn_mask, k), "scale": scale}
         if self.quirks.causal_text:
             options["key_grid"] = Grid(frames, height, width, start + k.shape[1] - q.shape[1])
         if self.quirks.kv_cache:
@@ -92,6 +92,8 @@ class ReplaceSdpa(TorchFunctionMode):
         if self.quirks.by_sample and hidden_states is not None:
             hidden_states = hidden_states[self.calls - 1 : self.calls]
         variant = self.state.choice.variant(q.shape[1], k.shape[1])
+        if self.state.context_parts is not None and getattr(variant, "split_context", False):
+            options["context_parts"] = from_shape(self.state.context_parts)
         return attend(variant, q, k, v, hidden_states, position, **options).transpose(1, 2)
 
     def _block_causal(self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, scale: float | None, at: Position) -> Tensor:

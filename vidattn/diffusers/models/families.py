@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from vidattn.core.checks import as_count
+from vidattn.core.grid import Grid
 from vidattn.diffusers.models import grids, timesteps
 from vidattn.diffusers.models.grids import FindGrid, patches
 from vidattn.diffusers.models.layers import unwrapped
@@ -23,6 +24,7 @@ class Family:
 
     `layers` gives the self-attention modules in running order. `grid` runs once for each forward.
     `extra_layers` gives further modules, each after the number of the layer whose rules it obeys.
+    `context_parts` gives the lengths of the context's parts, for a variant with `split_context`.
     """
 
     layers: FindLayers
@@ -30,6 +32,7 @@ class Family:
     quirks: Quirks = NO_QUIRKS
     extra_layers: Callable[[Any], Iterable[tuple[int, nn.Module]]] = lambda model: ()
     timestep: Convention = timesteps.USUAL
+    context_parts: Callable[[grids.Inputs, Grid], list[int]] | None = None
 
 
 def each(attention: str, *block_lists: str) -> FindLayers:
@@ -77,7 +80,9 @@ FAMILIES: dict[str, Family] = {
     "KandinskyS2VTransformer3DModel": Family(_KANDINSKY, patches("BFHWC"), Quirks(video_last=True)),
     "LTX2VideoTransformer3DModel": Family(_ATTN1, grids.ltx2, Quirks(skipped_by="perturbation_mask")),
     "LTXVideoTransformer3DModel": Family(_ATTN1, grids.ltx),
-    "MiniMaxH3Transformer3DModel": Family(_ATTN, grids.minimax_h3, timestep=timesteps.MINIMAX_H3),
+    "MiniMaxH3Transformer3DModel": Family(
+        _ATTN, grids.minimax_h3, timestep=timesteps.MINIMAX_H3, context_parts=grids.minimax_h3_parts
+    ),
     "MochiTransformer3DModel": Family(_ATTN1, patches("BCFHW"), Quirks(by_sample=True)),
     "MotifVideoTransformer3DModel": Family(_TWO_STREAMS, patches("BCFHW")),
     "PAN2Transformer3DModel": Family(_ATTN, patches("BCFHW")),

@@ -158,6 +158,14 @@ def minimax_h3(model: Any, inputs: Inputs) -> Grid:
     return grid._replace(start=int(backwards[0]) + 1 - grid.tokens)
 
 
+def minimax_h3_parts(inputs: Inputs, grid: Grid) -> list[int]:
+    """Returns the lengths of the runs of text, pictures and audio that come before MiniMax H3's video."""
+    kinds = torch.zeros(len(inputs["position_ids"]), dtype=torch.long)
+    for kind, name in enumerate(("video_indices", "audio_indices"), 1):
+        kinds[inputs[name].cpu()] = kind
+    return kinds[: grid.start].unique_consecutive(return_counts=True)[1].tolist()
+
+
 def cosmos3(model: Any, inputs: Inputs) -> Grid:
     """Finds Cosmos 3's video: the last vision item, after any control videos. The text is not among the queries."""
     grid = Grid(*inputs["vision_token_shapes"][-1])

@@ -216,7 +216,7 @@ def no_config_error(checkpoint: Checkpoint) -> ValueError:
 def config_needed_error(where: str, kind: str, paths: Sequence[str]) -> ValueError:
     config = f'"{_PRESETS[kind]}"' if kind in _PRESETS else f'{{"type": {show(kind)}}}'
     if list(paths) == ["to_gate_compress.weight"]:
-        config = '{"type": "vsa", "bias": False}'
+        config = '{"type": "vsa", "bias": False, "split_context": True}'
     return ValueError(
         f"{where} holds trained weights of {show(kind)}, but not the sparsity that they were trained at. Pass that "
         f'config, as in vidattn.apply(pipe, {config}), or "auto" to ignore them.'

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from vidattn.config.saved import Checkpoint, check_fit, kind_of
 from vidattn.config.types import Rule
+from vidattn.diffusers.models.families import FAMILIES, family_of
 from vidattn.diffusers.weights.kept import Holder, Slot, extremes_of, keep_slots, move, named
 from vidattn.diffusers.weights.values import Values, is_sharded, tensors_of, write
 from vidattn.diffusers.weights.variants import device_of, dtype_of
@@ -111,10 +112,23 @@ class Handover:
             return {}
         if (stored := self.checkpoint.name_for(number, name, new.variant)) is not None:
             self._used.add((number, stored))
-            return self.checkpoint.read(number, stored, tensors_of(new.variant))
+            values = self.checkpoint.read(number, stored, tensors_of(new.variant))
+            self._check_split(self.checkpoint, number, stored, new.variant)
+            return values
         if self.overwrites:
             raise self.checkpoint.lack_error(number, name, new.shapes)
         return {}
+
+    def _check_split(self, checkpoint: Checkpoint, number: int, stored: str, variant: nn.Module) -> None:
+        """Refuses FastVideo's gates for a context in parts, unless the config says how that context is tiled."""
+        if getattr(variant, "split_context", False) is not None or not FAMILIES[family_of(self.model)].context_parts:
+            return
+        names = [each.name for each in checkpoint.variants[number, stored].values()]
+        if checkpoint.save is None and not any(".variants." in name for name in names):
+            raise ValueError(
+                f"{checkpoint.where} has gates under FastVideo's names, and FastVideo starts a new tile at each part "
+                "of this model's context. Set split_context: true, or false for gates that were trained without that."
+            )
 
     def _keep_unused(self, layer: nn.Module, name: str, loaded: dict[str, Tensor]) -> None:
         """Keeps the values of a stored variant that the config has no use for."""
