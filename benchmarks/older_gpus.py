@@ -2,7 +2,10 @@
 
 python -m benchmarks.older_gpus [sm80 sm86 sm89]
 
-The driver compiles a build's PTX for the card that it has. docs/kernels.md says what that does and does not show.
+The driver compiles a build's PTX for the card that it has.
+Shared memory is padded, so that an SM holds no more programs than the target's would. That shows that the target's code
+is right and fits. It does not show that card's speed, registers or scheduling. Hopper emulates Ada's fp8 product, so an
+int8 product of the same shape stands in for its time.
 """
 
 import contextlib

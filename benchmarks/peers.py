@@ -12,6 +12,9 @@ compile  only checks the results, on a short sequence, which fills the disk cach
 No time includes reordering or selection. vidattn's includes making its block lists from the mask. The peers are given
 theirs, though fastvideo-kernel transposes them in each backward call. TFLOP/s count the kept blocks alone: 4 x head
 size for each pair of tokens forward, and 2.5 times that backward.
+
+The published figures are of flash-attn-4 4.0.0b43 and fastvideo-kernel 0.3.0. The latter's wheel brings its own
+libcuda: if it fails to create TMA descriptors, link that file to the system's.
 """
 
 import argparse

@@ -23,7 +23,7 @@ COMMANDS = {
     "bound": ["bound time", "bound videos"],
     "cold_start": ["cold_start"],
     "fidelity": ["fidelity outputs/footage --picture docs/images/fidelity.png"],
-    "quality": ["quality time", "quality plot docs/images/quality.png"],
+    "quality": ["quality time", "quality plot outputs/quality.png"],
     "memory": ["memory"],
     "older_gpus": ["older_gpus"],
     "zoo": ["zoo"],

@@ -5,6 +5,8 @@ python -m benchmarks.trained [wan] [kandinsky]
 Inputs are random and in bf16, and the sparsity is 0.9. Every row includes its choice of blocks, and vsa's its gate. On
 random inputs nabla's default keeps nine tiles in ten, so its rows take a threshold of 0.1. The publishers' rows need
 fastvideo-kernel installed, and TurboDiffusion's folder `turbodiffusion` on the path.
+
+FlexAttention has tiles of 64 that were set and not tuned, as its default tiles and its autotuning fail on torch 2.11.
 """
 
 import contextlib

@@ -31,7 +31,7 @@ def cdiv(count: int, size: int) -> int:
 
 
 class SerpentineOrder(NamedTuple):
-    """The default order, which docs/bsa.md explains.
+    """The default order, which docs/bsa.md explains. It had the least error in `benchmarks.choices order`.
 
     The video's tokens follow a path, one chunk thick and high, that winds to and fro through the grid. Holes fill its
     last block. Then comes the context, in its own order, and holes again.

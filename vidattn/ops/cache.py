@@ -1,4 +1,8 @@
-"""Runs a call from its plan, which is built at the first call of its kind and then kept in a bounded cache."""
+"""Runs a call from its plan, which is built at the first call of its kind and then kept in a bounded cache.
+
+A finished plan never changes and each run has its own buffers, so threads may share it. Each stream has its own plans,
+so a constant is written, read and freed in stream order.
+"""
 
 import threading
 from collections import OrderedDict

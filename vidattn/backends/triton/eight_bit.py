@@ -2,6 +2,10 @@
 
 Keys and values are centred, which softmax allows, and scaled for each block of slots. Each query has its own scale.
 Each channel is first balanced between q and k, so that a few large ones do not set the scales.
+
+The factors come from 256 tokens of each head, so a row's rounding depends on other queries. A sample would miss a sink,
+so they and the values' centre also follow the mean query's attention. Each tile's weights are scaled by their own
+maximum, so that those beside the sink do not round to 0.
 """
 
 from typing import Any, NamedTuple

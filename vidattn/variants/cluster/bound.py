@@ -1,4 +1,11 @@
-"""Finds the pairs of blocks that each head needs to meet `max_error`, by trying a few budgets on probe queries."""
+"""Finds the pairs of blocks that each head needs to meet `max_error`, by trying a few budgets on probe queries.
+
+1. A sample of a head's scores gives the limits that keep seven shares of its pairs, from 1/64 to 7/8.
+2. Probe queries are drawn. Half of the chances are even. The others go to queries far from the mean of their group,
+   which is all that the scores know of them, and weights undo that bias.
+3. One pass over the keys and their centroids gives each probe's dense output, and its sparse output at every level.
+4. The budget is interpolated between the last level above the bound and the next.
+"""
 
 import torch
 from torch import Tensor

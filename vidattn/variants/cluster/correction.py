@@ -1,4 +1,8 @@
-"""Part of sparse attention's error is linear in its own output. A few exact rows are enough to fit that part."""
+"""Part of sparse attention's error is linear in its own output. A few exact rows are enough to fit that part.
+
+The fit is a ridge regression. It is scaled down to the share that best predicts each exact row from the others, so a
+fit that would not carry over is dropped. Each guidance branch makes its own.
+"""
 
 import torch
 from torch import Tensor

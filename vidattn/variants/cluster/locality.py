@@ -1,7 +1,10 @@
-"""The test for heads that are better ordered by position, which both back ends run. docs/cluster.md explains it.
+"""The test for heads that are better ordered by position, which both back ends run.
 
 A query may match a few keys near it by content of full rank, as when a token matches itself. The tree's few features
 cannot see that, and would scatter those keys.
+
+So from 1,024 keys on, four boxes of 4x4x4 queries are tried against their own keys and against far ones. A head whose
+boxes attend to their own keys far more than the features predict takes `bsa`'s order.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""Orders each head's queries and keys by their content."""
+"""Orders each head's queries and keys by their content.
+
+Keys are mapped through the square root of the queries' covariance, and queries through that of the keys, so that
+distance means difference in logits. The 16 main directions are their features. Covariances come from 1,024 tokens, each
+centred and scaled to length 1, and features level off far from the mean, so one huge token cannot spoil the order.
+"""
 
 import torch
 from torch import Tensor

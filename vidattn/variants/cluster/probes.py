@@ -1,4 +1,4 @@
-"""The records with which `max_error` is measured, which both back ends fill. docs/bound.md gives the method."""
+"""The records with which `max_error` is measured, which both back ends fill. `bound.py` gives the method."""
 
 from typing import NamedTuple
 

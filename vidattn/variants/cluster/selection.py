@@ -1,4 +1,8 @@
-"""Chooses the pairs of blocks that a `cluster` call computes exactly."""
+"""Chooses the pairs of blocks that a `cluster` call computes exactly.
+
+A pair's score is the error to expect of skipping it: the attention that the block's mean queries give to the run's
+centroids, times the variance of the logits within each group, times the spread of its values.
+"""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,11 @@
-"""The shape of the tree that orders tokens by content, which both back ends follow. docs/cluster.md explains it."""
+"""The shape of the tree that orders tokens by content, which both back ends follow.
+
+Tokens are halved again and again, into subtrees of 512 and then groups of 32, so one tree serves every block size. A
+node fits 16 centroids to a sample of its tokens, by halving the sample along its main directions. Its left child takes
+the tokens that most prefer a left centroid to a right one. The same centroids serve up to three levels, each subtree
+fits its own, and nothing is sorted. Masked keys go last, in self-attention with their queries, and so do tokens that
+are not finite.
+"""
 
 from typing import NamedTuple
 
