@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline
-from diffusers.utils import DummyObject, is_cosmos_guardrail_available
+from diffusers.utils import DummyObject, is_accelerate_available, is_cosmos_guardrail_available
 
 from vidattn.config.tensor_files import read_file
 from vidattn.demo.pipeline import DEMO_MODEL, DemoPipeline, is_demo_folder
@@ -116,7 +116,12 @@ def _from_pretrained(model: str, index: Mapping[str, Any]) -> DiffusionPipeline:
     wan_vae = AutoencoderKLWan.__name__ in index.get("vae", ())
     if wan_vae:
         dtypes["vae"] = torch.float32
-    pipe = DiffusionPipeline.from_pretrained(model, dtype=dtypes)
+    try:
+        pipe = DiffusionPipeline.from_pretrained(model, dtype=dtypes)
+    except ValueError as error:
+        if is_accelerate_available():
+            raise
+        raise ImportError(f"{error} Most pipelines need accelerate, which vidattn's extra `examples` has.") from error
     set_tiling(pipe, not wan_vae)
     return pipe
 
