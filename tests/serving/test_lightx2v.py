@@ -39,9 +39,7 @@ def start(configure, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["WanModel", "WanDistillModel"])
 @pytest.mark.parametrize(("config", "seq_parallel"), [(RULES, False), (RULES, True), (AUTO, False)])
 def test_a_call_gets_its_layer_step_grid_and_branch(name, config, seq_parallel, start, said):
-    module = start(config)
-    module.WanModel()  # Wan 2.2 has two.
-    model = getattr(module, name)(seq_parallel=seq_parallel)
+    model = getattr(start(config), name)(seq_parallel=seq_parallel)
     torch.testing.assert_close(model.generate(noise(), {}), expected(config, noise()))
     assert model.own_calls == 0 and f"2 video self-attention layers of {name}" in said()[-1]
 

@@ -76,7 +76,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def _hook(config: Config, module: ModuleType) -> None:
-    # The module's packages may still be in the middle of their own imports, so it is looked up by itself.
+    # With the colon, the lookup does not go through the module's packages, which are still being imported.
     ENGINE.find(f"{_WAN}:WanModel.infer", ["inputs"])
     ENGINE.find(f"{_WAN}:WanModel._infer_cond_uncond", ["inputs"])
     ENGINE.find(f"{_WAN}:WanTransformerInfer.infer_self_attn", ["phase", "grid_sizes"])
@@ -94,6 +94,7 @@ def _hook(config: Config, module: ModuleType) -> None:
                 leave(type(model).__name__, ENGINE.name, why)
 
     base.__init__, wan.__init__ = _then(base.__init__, name_if_unknown), _then(wan.__init__, attach_if_known)
+    wan.infer, wan._infer_cond_uncond = _as_step(wan.infer), _as_forward(wan._infer_cond_uncond)
 
 
 def _then(constructor: Callable[..., None], action: Callable[[Any], None]) -> Callable[..., None]:
@@ -128,7 +129,7 @@ def _attach(config: Config, model: Any) -> None:
         gives_hidden_states=not (settings["seq_parallel"] or settings.get("tensor_parallel")),
         splits_branches=bool(settings["cfg_parallel"]),
     )
-    device = torch.device(Engine(*ENGINE[:2], "lightx2v_platform").find("base.global_var.AI_DEVICE"))
+    device = torch.device(ENGINE._replace(package="lightx2v_platform").find("base.global_var.AI_DEVICE"))
     host = Host(config, ENGINE.name, described, device)
     if not (layers := list(_self_attentions(model.transformer_weights))):
         raise ENGINE.unknown("its Wan has no self_attn_1")
@@ -137,9 +138,6 @@ def _attach(config: Config, model: Any) -> None:
         if host.takes_hidden_states:
             layer.self_attn_v.apply = noting_hidden_states(layer.self_attn_v.apply)
     model._vidattn = host
-    kind = type(model)
-    if not getattr(kind.infer, "_is_vidattn", False):
-        kind.infer, kind._infer_cond_uncond = _as_step(kind.infer), _as_forward(kind._infer_cond_uncond)
 
 
 def _self_attentions(weights: Any) -> Iterator[Any]:
@@ -159,7 +157,6 @@ def _as_step(infer: Callable[..., Any]) -> Callable[..., Any]:
             inputs[_RUN] = Run()  # The engine may give a later request the same inputs.
         return infer(model, inputs, *args, **kwargs)
 
-    vars(wrapper)["_is_vidattn"] = True
     return wrapper
 
 

@@ -28,6 +28,8 @@ def main(settings, requests, output):
     configs = importlib.import_module("lightx2v.utils.set_config")
     # It offers only 16 bits, whose rounding would hide a small fault.
     pkgutil.resolve_name("lightx2v.utils.envs:DTYPE_MAP")["BF16"] = torch.float32
+    empty = torch.empty
+    torch.empty = lambda *sizes, pin_memory=False, **options: empty(*sizes, **options)  # Pinning needs a GPU.
     (config := configs.get_default_config()).update(settings)
     if config["parallel"]:
         torch.distributed.init_process_group("gloo")
