@@ -29,7 +29,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--compare", action="store_true", help="also run dense attention, and report times, PSNR and errors")
     add("--ring", type=scripting.positive_int, default=1, help="under torchrun, the ranks in a ring (default: 1, none)")
     args = parser.parse_args(argv)
-    if args.config is None and scripting.demo_folder(args.model):
+    demo = scripting.demo_folder(args.model)
+    if args.config is None and demo and not (demo / "vidattn.yaml").is_file():
         args.config = str(DEMO_CONFIG)
     if args.prompt is None and not scripting.gives_prompt(args.arg):
         args.prompt = DEFAULT_PROMPT

@@ -1,8 +1,8 @@
 """Train the demo's video transformer on drawn clips of moving shapes, with any attention config.
 
-The output folder does not record the config: give generate.py the same one. A batch mixes all noise levels, so
-a config's `steps` rules are read as at step 6 of 12. The held-out loss is taken on the same clips, noise and levels
-for every seed and device: to compare configs by it, give each run the same --steps.
+The output folder records the config, which generate.py then runs. A batch mixes all noise levels, so a config's `steps`
+rules are read as at step 6 of 12. The held-out loss is taken on the same clips, noise and levels for every seed and
+device: to compare configs by it, give each run the same --steps.
 """
 
 import argparse
@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
 
     options = {name: getattr(args, name) for name in ("steps", "minutes", "batch", "lr", "seed")}
     training.train_demo(pipe, **options, compiled=args.compile)
-    pipe.save(args.output)
+    training.save_demo(pipe, args.output, args.config)
     print(f"held-out loss: {training.held_out_loss(pipe, args.held_out):.6f}")
     training.write_samples(args.output, args.config, device)
     print(f"wrote the model and samples.png to {args.output}")

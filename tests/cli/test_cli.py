@@ -12,6 +12,7 @@ import torch
 import transformers
 import yaml
 
+import vidattn
 from tests import ROOT
 from tests.helpers import tiny_pipelines
 from tests.helpers.any_variant import build_any

@@ -16,6 +16,7 @@ NOT_OF_DIFFUSERS = {
     "_vidattn_slots",
     "_vidattn_lineage",
     "_takes_hidden_states",
+    "_position_keywords",
     "_modules",
     "_orig_mod",
     "_replace",

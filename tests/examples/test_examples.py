@@ -153,6 +153,15 @@ def test_held_out_loss_ignores_the_seed_and_minutes_end_the_run(demo_folder, tmp
     assert len(before) == 1
 
 
+@pytest.mark.filterwarnings("ignore:the new parameters")
+def test_generate_runs_the_config_that_a_folder_was_last_trained_with(demo_folder, tmp_path):
+    for config, ran in (("bsa", "bsa"), ("fastwan", "vsa"), ("dense", "cluster")):
+        run(train, "--init", demo_folder, *SHORT_RUN, "--steps", 1, "--config", config, "--output", tmp_path)
+        with vidattn.record() as calls:
+            run(generate, "--model", tmp_path, "--steps", 2, "--output", tmp_path / "video.png")
+        assert {call.variant for call in calls} == {ran}
+
+
 def test_the_demos_config_is_auto_without_its_size_rule():
     assert config_text(load(generate.DEMO_CONFIG)) == config_text(load("auto").without("tokens").without("pairs"))
     assert generate.parse_arguments(["--model", "owner/name"]).config is None

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vidattn.demo.shapes import WORD_GROUPS, ClipSize, parse_prompt, pixel_centres
+from vidattn.diffusers.internals import note_origin
 
 # A wheel holds the weights inside the package, a checkout among the examples.
 _HERE = Path(__file__).resolve().parent
@@ -136,8 +137,11 @@ class DemoPipeline(DiffusionPipeline):
         """Loads the shipped model, or a folder that `save` wrote."""
         if not is_demo_folder(folder := Path(folder)):
             raise ValueError(f"{folder} is not a folder written by train.py: it has no {CLIP_FILE}")
+        # `from_pretrained` would need accelerate. `apply` finds the weights of any variant in the folder.
         transformer = WanTransformer3DModel.from_config(WanTransformer3DModel.load_config(folder))
-        transformer.load_state_dict(load_file(folder / WEIGHTS_FILE))
+        weights = load_file(folder / WEIGHTS_FILE)
+        transformer.load_state_dict({name: x for name, x in weights.items() if ".variants." not in name})
+        note_origin(transformer, str(folder.resolve()))
         return cls.around(transformer.eval(), ClipSize(**json.loads((folder / CLIP_FILE).read_text())))
 
     def save(self, folder: Path) -> None:

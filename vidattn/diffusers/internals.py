@@ -175,6 +175,11 @@ def loaded_from(model: Any) -> str | None:
     return str(source) if source else None
 
 
+def note_origin(model: Any, folder: str) -> None:
+    """Notes a model's folder, as `from_pretrained` does."""
+    model.register_to_config(_name_or_path=folder)
+
+
 def check_origin_is_noted(model: nn.Module) -> None:
     """Refuses a diffusers in which `loaded_from` would take every model for one that came from no file."""
     if not is_a(model, "diffusers.ModelMixin"):

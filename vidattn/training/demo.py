@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from vidattn.config.saved import CONFIG, WEIGHTS
 from vidattn.demo.pipeline import DEFAULT_STEPS, DemoPipeline, noise_shift, predict_clean
 from vidattn.demo.shapes import PROMPTS, ClipPainter
-from vidattn.diffusers.api import apply, set_step
+from vidattn.diffusers.api import apply, save, set_step
 from vidattn.pipelines.writing import write_strips
 from vidattn.training.muon import BatchedMuon, adamw
 
@@ -112,6 +113,15 @@ def use_attention(model: DemoPipeline | nn.Module, config: str) -> None:
         if isinstance(model, nn.Module):
             # A batch mixes all noise levels, so no step is the right one; the middle is past any dense warm-up.
             set_step(model, DEFAULT_STEPS // 2, DEFAULT_STEPS)
+
+
+def save_demo(pipe: DemoPipeline, folder: Path, config: str) -> None:
+    """Writes the model with the attention that it was trained with, in place of any earlier model and its attention."""
+    pipe.save(folder)
+    for name in (CONFIG, WEIGHTS):
+        (folder / name).unlink(missing_ok=True)
+    if config != "dense":
+        save(pipe.transformer, folder)
 
 
 def write_samples(folder: Path, config: str, device: str) -> None:

@@ -58,7 +58,7 @@ def _keys(rule: Rule) -> str:
 
 def _import(file: Path) -> list[str]:
     """Runs a Python file, which may import its neighbours. Returns the types that it has registered."""
-    spec = importlib.util.spec_from_file_location(f"_imported_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(f"vidattn_imported_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise ValueError(f"--import must name a Python file that exists, got {file}")
     if (folder := str(file.resolve().parent)) not in sys.path:
