@@ -110,20 +110,22 @@ def test_rules_give_what_they_give_in_diffusers(engine, config, ranks, dense, tm
     assert torch.equal(results[0], results[2]) and "vidattn runs bsa" in log
 
 
-@pytest.mark.parametrize(
-    ("engine", "apart"),
-    [(sglang, dict(num_gpus=2, enable_cfg_parallel=True)), (lightx2v, dict(cfg_p_size=2))],
-    ids=["sglang", "lightx2v"],
-)
-def test_auto_shares_between_branches_or_warns(engine, apart, dense, tmp_path_factory):
+@pytest.mark.parametrize("engine", [sglang, lightx2v])
+def test_auto_errs_as_in_diffusers(engine, dense, tmp_path):
     """The order is chaotic, so the results can agree only in how far they are from the dense one."""
-    folder, other = (tmp_path_factory.mktemp("auto") for _ in range(2))
-    results, log = engine(models.wan_pipeline(), folder, written(AUTO, folder))
-    unshared, other_log = engine(models.wan_pipeline(), other, written(AUTO, other), **apart)
-    errors = [worst(x, dense) for x in (results, in_diffusers(engine, AUTO), unshared)]
-    print("from dense: {:.4f}, in diffusers: {:.4f}, with the branches apart: {:.4f}".format(*errors))
-    assert errors[0] == pytest.approx(errors[1], rel=0.1) and errors[0] < errors[2]
-    assert torch.equal(results[0], results[2]) and "cannot share" in other_log and "cannot share" not in log
+    results, log = engine(models.wan_pipeline(), tmp_path, written(AUTO, tmp_path))
+    errors = [worst(x, dense) for x in (results, in_diffusers(engine, AUTO))]
+    print("from dense: {:.4f}, in diffusers: {:.4f}".format(*errors))
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
+    assert torch.equal(results[0], results[2]) and "cannot share" not in log
+
+
+@pytest.mark.parametrize("engine", [lightx2v])  # On a CPU, SGLang cannot split the branches.
+def test_branches_on_different_ranks_err_more_and_warn(engine, dense, tmp_path):
+    results, log = engine(models.wan_pipeline(), tmp_path, written(AUTO, tmp_path), cfg_p_size=2)
+    errors = [worst(x, dense) for x in (results, in_diffusers(engine, AUTO))]
+    print("from dense: {:.4f}, in diffusers: {:.4f}".format(*errors))
+    assert errors[0] > 1.1 * errors[1] and "cannot share" in log
 
 
 @pytest.mark.parametrize(("engine", "experts"), [(sglang, 2), (lightx2v, 1)])

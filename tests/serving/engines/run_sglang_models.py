@@ -77,7 +77,7 @@ def ltx_2():
     options |= dict(video_self_attention_mask=mask, v2a_cross_attention_mask=mask, audio_coords=own(coordinates, 2))
     inputs = own(x, 1)[:, :tokens], own(audio, 1), text, text, torch.tensor([500.0])
     layers = [block.attn1.attn for block in model.transformer_blocks]
-    return model, layers, (3, 0), lambda: joined(model(*inputs, **options)[0], 1)[:, :tokens]
+    return model, layers, (3, 0), lambda: joined(model(*inputs, **options)[0], 2)[:, :, :3]
 
 
 def minimax_h3():
