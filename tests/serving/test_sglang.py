@@ -58,6 +58,13 @@ def test_guidance_branches_share_their_choices(config, start):
     torch.testing.assert_close(start(config).serve(Wan, noise()), expected(config, noise()))
 
 
+@pytest.mark.slow
+def test_a_compiled_model_follows_the_steps(start):
+    engine = start(RULES)
+    (model := engine.load(Wan)).compile(backend="eager")
+    torch.testing.assert_close(engine.on_each_rank(lambda: engine.generate(model, noise())), expected(RULES, noise()))
+
+
 def test_a_distilled_stage_has_steps_of_its_own(start):
     engine = start(RULES)
     engine.arguments.pipeline_config = SimpleNamespace(dmd_denoising_steps=[1000, 757, 522])

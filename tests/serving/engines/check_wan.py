@@ -95,7 +95,6 @@ def test_unset_the_engine_runs_as_stock(engine, dense, tmp_path):
         pytest.param(sglang, RULES, dict(num_gpus=2, ulysses_degree=2), id="sglang-ulysses"),
         pytest.param(sglang, RULES, dict(num_gpus=2, kv_gather_degree=2), id="sglang-kv-gather"),
         pytest.param(sglang, WITH_DENSE, dict(num_gpus=2, tp_size=2), id="sglang-tensor"),
-        pytest.param(sglang, WITH_DENSE, dict(enable_torch_compile=True), id="sglang-compiled"),
         pytest.param(lightx2v, WITH_DENSE, {}, id="lightx2v"),
         pytest.param(lightx2v, RULES, dict(seq_p_size=2), id="lightx2v-ulysses"),
         pytest.param(lightx2v, RULES, dict(seq_p_size=2, seq_p_head_parallel=True), id="lightx2v-head-by-head"),
