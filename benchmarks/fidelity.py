@@ -30,10 +30,11 @@ class Setting(NamedTuple):
     guidance: float
     frames: int
     seeds: int
+    apart: bool = False
 
     def __str__(self) -> str:
         guidance = "no guidance" if self.guidance == 1 else f"guidance {self.guidance:g}"
-        return f"{self.steps} steps, {guidance}, {self.frames} frames, {self.seeds} seeds"
+        return f"{self.steps} steps, {guidance}, {self.frames} frames, {self.seeds} seeds" + ", apart" * self.apart
 
 
 def scores(score: Callable[[Tensor, Tensor], float], videos: Tensor, dense: Tensor) -> list[float]:
@@ -45,7 +46,7 @@ def measure(
     model: WanTransformer3DModel, configs: Mapping[str, Any], setting: Setting, picture: Path | None = None
 ) -> dict[str, Row]:
     """Returns a row for each config. Keys are the mean share over all calls, less the correction's exact rows."""
-    generate = partial(footage.generate, model, range(setting.seeds), *setting[:3])
+    generate = partial(footage.generate, model, range(setting.seeds), *setting[:3], apart=setting.apart)
     dense, rows = generate(), {}
     shown = {"dense": dense}
     for name, config in configs.items():
@@ -77,6 +78,7 @@ def main() -> None:
     add("--frames", type=int, nargs="+", default=[16, 48])
     add("--seeds", type=int, help="(default: 40, or 24 above 16 frames)")
     add("--head-dim", type=int, default=footage.HEAD_DIM, help="of the model, if it was trained with another")
+    add("--apart", action="store_true", help="guidance branches share nothing, as on different ranks")
     add("--picture", type=Path, help="a .png of the first setting's videos")
     args = parser.parse_args()
     try:
@@ -86,7 +88,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     settings = [
-        Setting(steps, guidance, frames, args.seeds or (40 if frames <= footage.FRAMES else 24))
+        Setting(steps, guidance, frames, args.seeds or (40 if frames <= footage.FRAMES else 24), args.apart)
         for frames in args.frames
         for steps in args.steps
         for guidance in args.guidance

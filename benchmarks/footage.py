@@ -81,10 +81,12 @@ def generate(
     guidance: float,
     frames: int = FRAMES,
     on_step: Callable[[int, int], None] = lambda step, steps: None,
+    apart: bool = False,
 ) -> Tensor:
     """Returns videos `[seeds, 3, frames, SIDE, SIDE]` from 0 to 1. A seed decides the noise and the prompt.
 
     It samples as `WanPipeline` does: by Euler steps, each with a forward for the prompt and one for the empty prompt.
+    With `apart`, `on_step` runs before each of the two, so that they share nothing, as on different ranks.
     """
     noises = [torch.randn(3, frames, SIDE, SIDE, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
     x, numbers = torch.stack(noises).to(model.device), torch.tensor(list(seeds), device=model.device)
@@ -96,6 +98,8 @@ def generate(
         with torch.autocast(x.device.type, torch.half, enabled=x.is_cuda):
             velocity = model(x, timestep, text).sample.float()
             if guidance != 1:
+                if apart:
+                    on_step(step, steps)
                 velocity = model(x, timestep, torch.zeros_like(text)).sample.float().lerp(velocity, guidance)
         x = x + (sigmas[step + 1] - sigmas[step]) * velocity
     return (x / (2 * GAIN) + 0.5).clamp(0, 1)
