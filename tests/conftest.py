@@ -137,6 +137,17 @@ def _no_plan_from_another_test():
     cache.clear()
 
 
+@pytest.fixture(autouse=True)
+def _replace_a_worker_whose_gpu_failed():
+    """After an illegal access, every later CUDA call of the process fails. xdist starts another in place of it."""
+    yield
+    if GPU and "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(params=["eager", "portable", pytest.param("native", marks=pytest.mark.gpu)])
 def device(request, poison):
     """Each back end in turn: PyTorch, the kernels of consumer GPUs (interpreted if there is no GPU), this GPU's own."""

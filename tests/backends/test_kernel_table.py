@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vidattn.backends.triton import table
+from vidattn.backends.triton import table, tiles
 from vidattn.core.layouts import Band, Blocks, Tokens
 from vidattn.core.params import AttentionParams
 from vidattn.core.settings import override
@@ -67,3 +67,12 @@ def test_eight_bits(architecture, size, name):
 def test_eight_bits_are_refused_on_amd():
     with pytest.raises(ValueError, match="precision 8bit needs an NVIDIA GPU, got gfx942"):
         kernels("gfx942", blocks(64), eight_bit=SOME)
+
+
+@pytest.mark.parametrize("kind", ["forward", "query_grads", "key_grads", "token_forward", "token_grads"])
+def test_on_hopper_every_warp_has_rows_of_its_own(kind):
+    """Triton 3.6 has built kernels that read out of bounds where two warpgroups shared 64 rows."""
+    with override(architecture="sm90"):
+        found = {tiles.tiles_for(kind, size, item_size) for size in (16, 64, 128, 256) for item_size in (2, 4)}
+    rows = {each: each.block_n if kind in ("key_grads", "token_grads") else each.block_m for each in found}
+    assert [each for each in found if each.num_warps > max(4, rows[each] // 16)] == []

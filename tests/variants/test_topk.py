@@ -90,6 +90,14 @@ def test_any_packing(device, bounds, top):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32], ids=str)
+@pytest.mark.parametrize(("size", "value_size"), [(16, 16), (24, 16), (16, 64), (64, 128), (256, 256)])
+def test_head_sizes(kernel_device, poison, dtype, size, value_size):
+    tensors = inputs(kernel_device, 330, size=size, value_size=value_size, dtype=dtype)
+    check_fsa(tensors, random_blocks(2, 330, 2, high=3), 128, [0, 330])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("block_size", "key_heads"), [(64, 4), (128, 1)])
 def test_bf16_with_long_lists(device, block_size, key_heads):
     tensors = inputs(device, 3000, heads=4, key_heads=key_heads, size=128, dtype=torch.bfloat16)

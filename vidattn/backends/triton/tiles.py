@@ -25,13 +25,15 @@ class Tiles(NamedTuple):
 
 _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
 # By the bytes in a row of the padded head: up to 128, 256, 512 and 1024. Only Hopper's are tuned by measurement.
+# Each column also serves narrow heads: in fp32, or beside a wide one. On Hopper, Triton 3.6 can build those so that they
+# read out of bounds, as with 8 warps on 64 rows. So try a new tile on a GPU with unequal head sizes, and in fp32.
 _TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
     "hopper": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
-        "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2), Tiles(16, 16, 4, 1)],
-        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 64, 8, 2), Tiles(16, 16, 4, 1)],
+        "query_grads": [Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)],
+        "key_grads": [Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2), Tiles(16, 16, 4, 1)],
         "token_forward": [Tiles(64, 128, 4, 3), Tiles(64, 128, 4, 3), Tiles(64, 64, 4, 2), Tiles(16, 32, 4, 1)],
-        "token_grads": [Tiles(64, 128, 8, 3), Tiles(64, 128, 8, 3), Tiles(64, 64, 8, 2), _WIDE[1]],
+        "token_grads": [Tiles(64, 128, 8, 3), Tiles(64, 128, 8, 3), *_WIDE],
     },
     # Two programs share an SM: each has under half of its shared memory and of its tensor memory.
     "blackwell": {
@@ -69,12 +71,14 @@ def padded_head_dim(head_size: int) -> int:
     return max(16, 1 << (head_size - 1).bit_length())
 
 
-def tiles_for(kind: Pass, head_size: int, item_size: int, sparse: bool = False) -> Tiles:
-    """Returns the tiles of a pass on the current GPU."""
+def tiles_for(kind: Pass, head_size: int, item_size: int, sparse: bool = False, narrow: bool = False) -> Tiles:
+    """Returns the tiles of a pass on the current GPU. With `narrow`, q or v has a head size up to 32."""
     tile_set, row_bytes = gpu.architecture().tiles, padded_head_dim(head_size) * item_size
     if tile_set == "hopper" and sparse and kind != "forward" and item_size == 2 and row_bytes <= 256:
         # Reading the list takes up one stage, which leaves room for two programs on an SM.
         return Tiles(64, 64, 4, 3)
+    if tile_set == "hopper" and kind == "token_grads" and narrow:
+        tile_set = "163KB"
     if item_size == 4:
         # A product in fp32 takes three in tf32, on split copies of its operands.
         row_bytes = min(max(512, 2 * row_bytes), 1024)

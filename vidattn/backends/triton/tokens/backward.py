@@ -153,7 +153,8 @@ def backward(
 ) -> None:
     assert isinstance(params.layout, Tokens)
     stats = preprocess(plan, q, v, AttentionParams(Band(), Softmax(1.0)), output, grads, permute=False)[0]
-    tiles = tiles_for("token_grads", max(q.shape[3], v.shape[3]), q.element_size())
+    sizes = q.shape[3], v.shape[3]
+    tiles = tiles_for("token_grads", max(sizes), q.element_size(), narrow=min(sizes) <= 32)
     cuts, softmax = partition(tiles, q, v, params.layout, params.softmax), softmax_params(params)
     # Where a head takes several parts, each adds to dk and dv, and must not round them again.
     in_place = cuts.tokens == q.shape[1]
