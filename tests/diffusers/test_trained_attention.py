@@ -207,6 +207,21 @@ def test_only_the_files_that_a_model_came_from_count():
         assert runs(model, "auto")
 
 
+def test_a_relative_path_is_found_after_a_change_of_directory(monkeypatch):
+    model, inputs = tiny_models.wan()
+    trained(model, VSA).save_pretrained("out")
+    vidattn.save(model, "out")
+    first, second = opened("out"), opened("out")
+    monkeypatch.setenv("PWD", str(Path.cwd()))
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    vidattn.apply(first)
+    assert torch.equal(run(first, inputs), run(model, inputs))
+    shutil.rmtree("../out")
+    with pytest.warns(UserWarning, match="cannot find 'out'"):
+        vidattn.apply(second)
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """A cache of the hub. `cache.add(revision)` returns that revision's folder on the hub, and its snapshot."""

@@ -27,7 +27,7 @@ from vidattn.diffusers.weights.checkpoints import (
     read_model,
 )
 from vidattn.diffusers.weights.kept import lineage_of
-from vidattn.diffusers.weights.origin import origins_of, saved_folder_of
+from vidattn.diffusers.weights.origin import origins_of, roots_of, saved_folder_of
 from vidattn.diffusers.weights.published import variants_in
 
 _PRESETS = {"vsa": "fastwan", "sla": "turbowan"}
@@ -80,6 +80,12 @@ class Files:
                 return self.config_in(folder)
             raise no_config_error(self.given(weights))
         if self._trained_origin is None:
+            if (source := internals.loaded_from(self.model)) and not roots_of(source):
+                warnings.warn(
+                    f"vidattn cannot find {show(source)}, which this model was loaded from, and so takes it for one "
+                    'that was trained with dense attention. If it was, pass "auto". If not, pass its folder.',
+                    stacklevel=1,
+                )
             return None
         saved, checkpoint = self._trained_origin
         if saved is None:

@@ -22,18 +22,28 @@ huggingface_hub = LazyModule("huggingface_hub")
 _MIN_LIKENESS = 0.5  # the cosine of a model's weights and a file's. Training leaves it near 1, and others' is near 0.
 
 
+def roots_of(source: str | None) -> list[Path]:
+    """Returns the folders that a model's folder or hub name may stand for.
+
+    A relative path may date from before a change of directory, so it is also tried from where the process started.
+    """
+    if not source:
+        return []
+    local = Path(os.environ.get("PWD", ""), source), Path(source)
+    folders = list({each.resolve(): each for each in local if os.path.isdir(each)}.values())
+    if not is_hub_name(source):
+        return folders
+    cached = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "snapshots")
+    return folders + sorted(cached.glob("*"))
+
+
 def origins_of(model: nn.Module, layers: Sequence[nn.Module], name: str | None) -> list[Path]:
     """Returns the files that may hold the model's weights: one, unless nothing tells several apart.
 
     Diffusers notes a model's folder or hub name, but not its subfolder, variant or revision, and `from_config` copies
     that note to other models. So one of the weights is compared with the files. Then its `name` in a pipeline decides.
     """
-    if not (source := internals.loaded_from(model)):
-        return []
-    roots = [Path(source)] if os.path.isdir(source) else []
-    if is_hub_name(source):
-        cached = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "snapshots")
-        roots = sorted(cached.glob("*"))
+    roots = roots_of(internals.loaded_from(model))
     files = [file for root in roots for folder in (root, *sorted(root.glob("*/"))) for file in model_files(folder)]
     sample = stock_sample(model, layers) if files else None
     distances = {file: found for file in files if sample and (found := _distance(file, sample)) is not None}
