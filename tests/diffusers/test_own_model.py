@@ -85,6 +85,18 @@ def test_both_recipes_for_diffsynth_follow_the_rules_alike():
     assert torch.equal(videos[0][0], model_fn(dit, latents))
 
 
+@pytest.mark.parametrize("word", ["Denoiser", "Scheduled"])
+@torch.no_grad()
+def test_both_recipes_for_diffsynth_share_between_guidance_branches(word):
+    pipe, latents = SimpleNamespace(dit=transformer(2), model_fn=model_fn), torch.randn(1, 16, 2, 16, 16)
+    each_step = recipe(word, pipe=pipe, config={"type": "cluster"}, video_grid=(2, 8, 8)).each_step
+    with vidattn.record() as calls:
+        for _ in each_step([999, 500]):
+            for _ in range(2):
+                pipe.model_fn(dit=pipe.dit, latents=latents)
+    assert [call.shared for call in calls] == [False, False, True, True] * 2
+
+
 class Generator(nn.Module):
     def __init__(self):
         super().__init__()
