@@ -25,8 +25,8 @@ class Tiles(NamedTuple):
 
 _WIDE = [Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
 # By the bytes in a row of the padded head: up to 128, 256, 512 and 1024. Only Hopper's are tuned by measurement.
-# Each column also serves narrow heads: in fp32, or beside a wide one. On Hopper, Triton 3.6 can build those so that they
-# read out of bounds, as with 8 warps on 64 rows. So try a new tile on a GPU with unequal head sizes, and in fp32.
+# Each column also serves narrow heads: in fp32, or beside a wide one. On Hopper, Triton 3.6 can build those so that
+# they read out of bounds, as with 8 warps on 64 rows. So try a new tile on a GPU with unequal head sizes, and in fp32.
 _TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
     "hopper": {
         "forward": [Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 2), Tiles(32, 32, 4, 1)],
