@@ -24,7 +24,8 @@ class Engine:
     def __init__(self, monkeypatch, sp=1, ring=1, tp=1, guidance=1):
         self.sp, self.own_calls, self.local, self.hooks = sp, 0, threading.local(), []
         self.barrier, self.sent = threading.Barrier(sp, timeout=30), [None] * sp
-        self.arguments = SimpleNamespace(enable_breakable_cuda_graph=False)
+        self.arguments = SimpleNamespace(enable_breakable_cuda_graph=False, comfyui_mode=False)
+        self.arguments.model_path, self.arguments.model_subfolder = "models/toy", None
         counts = dict(sp=sp, ring_parallel=ring, tp=tp, classifier_free_guidance=guidance)
         names = {f"distributed.parallel_state.get_{kind}_world_size": lambda n=n: n for kind, n in counts.items()}
         for path, value in (names | self._names()).items():

@@ -12,7 +12,7 @@ import torch
 import vidattn
 from tests.serving import sglang_stand_in as stand_in
 from tests.serving.cases import AUTO, BSA, DIM, LAYERS, RULES, STEPS, expected, noise
-from tests.serving.sglang_stand_in import Ltx2, Wan
+from tests.serving.sglang_stand_in import Ltx2, MiniMaxH3, Wan
 from vidattn.backends import readiness
 from vidattn.config.saved import CONFIG, FORMAT, WEIGHTS
 from vidattn.serving import plugins
@@ -72,6 +72,13 @@ def test_a_distilled_stage_has_steps_of_its_own(start):
     torch.testing.assert_close(out, expected(RULES, noise()))
 
 
+def test_a_worker_for_comfyui_does_not_take_a_requests_one_timestep_for_the_schedule(start, said):
+    engine = start(RULES)
+    engine.arguments.comfyui_mode = True
+    torch.testing.assert_close(engine.serve(Wan, noise()), expected("dense", noise()))
+    assert "their step is unknown" in said()[-1]
+
+
 def test_a_short_video_stays_with_the_engine_and_that_is_said_once(start, said):
     engine = start("auto")
     torch.testing.assert_close(engine.serve(Wan, noise()), expected("dense", noise()))
@@ -124,6 +131,11 @@ def test_what_cannot_be_served_is_left_to_the_engine_by_name(family, counts, opt
     engine = start(RULES, **counts)
     torch.testing.assert_close(engine.serve(family, noise(), **options), expected("dense", noise()))
     assert engine.own_calls == ALL_CALLS and sum(why in message for message in said()) == 1
+
+
+def test_a_transformer_under_another_name_is_said_to_be_left(start, said):
+    start("auto").load(Unknown, "video_dit")
+    assert said() == ["vidattn leaves CausalWanTransformer3DModel to SGLang, as it does not know that model."]
 
 
 @pytest.mark.parametrize(("config", "warnings"), [("auto", 1), (BSA, 0)])
@@ -199,6 +211,23 @@ def test_rules_select_by_expert(start):
     names = ["transformer", "transformer_2"]
     results = engine.on_each_rank(lambda: [engine.generate(engine.load(Wan, name), noise()) for name in names])
     torch.testing.assert_close(results, [expected(config, noise()) for config in ("dense", BSA)])
+
+
+@pytest.mark.parametrize(
+    ("family", "component", "arguments", "name"),
+    [
+        (Ltx2, "transformer_2", {}, "transformer"),
+        (MiniMaxH3, "transformer", {"model_subfolder": "FL2VA"}, "transformer"),
+        (MiniMaxH3, "transformer_2", {"model_subfolder": "FL2VA"}, "transformer_ref"),
+        (MiniMaxH3, "transformer", {"model_subfolder": "Ref2VA"}, "transformer_ref"),
+        (MiniMaxH3, "transformer", {"model_path": "models/toy/Ref2VA/"}, "transformer_ref"),
+    ],
+)
+def test_rules_call_a_transformer_what_diffusers_calls_it(family, component, arguments, name, start):
+    engine = start({"attention": "dense", "overrides": [{"transformer": name, "attention": BSA}]})
+    vars(engine.arguments).update(arguments)
+    out = engine.on_each_rank(lambda: engine.generate(engine.load(family, component), noise(family.tokens)))
+    torch.testing.assert_close(out, expected(BSA, noise(family.tokens), family.grid))
 
 
 def test_a_variant_that_takes_hidden_states_is_refused_on_several_ranks(saved, start):

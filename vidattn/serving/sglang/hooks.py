@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +26,11 @@ class _Stage(NamedTuple):
     """A request's pass through one stage of the pipeline."""
 
     request: Any
-    timesteps: Any  # if the stage has its own
+    timesteps: Sequence[Any] | None  # if not the request's. Empty if they are unknown.
     run: Run
 
     def step(self, number: object) -> Step | None:
-        timesteps = self.timesteps or self.request.timesteps
+        timesteps = self.request.timesteps if self.timesteps is None else self.timesteps
         total = 0 if timesteps is None else len(timesteps)
         return Step(number, total) if isinstance(number, int) and 0 <= number < total else None
 
@@ -62,11 +62,9 @@ def install(config: Config) -> None:
 
 def _run_stage(own: Callable[..., Any], stage: Any, batch: Any, server_args: Any) -> Any:
     """Gives a request a run of its own, which ends with the stage, also if that fails or is cancelled."""
-    is_distilled = type(stage).__name__ == "DmdDenoisingStage"
-    timesteps = server_args.pipeline_config.dmd_denoising_steps if is_distilled else None
     if type(stage).__name__ == "DiffusersExecutionStage":
         leave("the model", ENGINE.name, "it runs on the engine's diffusers back end")
-    outer, _CURRENT.stage = _CURRENT.stage, _Stage(batch, timesteps, Run())
+    outer, _CURRENT.stage = _CURRENT.stage, _Stage(batch, _timesteps(stage, server_args), Run())
     try:
         return own(stage, batch, server_args)
     finally:
@@ -74,31 +72,37 @@ def _run_stage(own: Callable[..., Any], stage: Any, batch: Any, server_args: Any
         end_forward(failed=True)  # PyTorch calls no hook after a `BaseException`.
 
 
+def _timesteps(stage: Any, server_args: Any) -> Sequence[Any] | None:
+    if server_args.comfyui_mode:  # ComfyUI runs the loop, and sends each forward as a request with one timestep.
+        return ()
+    return server_args.pipeline_config.dmd_denoising_steps if type(stage).__name__ == "DmdDenoisingStage" else None
+
+
 def _loader(config: Config) -> Callable[..., Any]:
     def load(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(own).bind(*args, **kwargs).arguments
         loaded = own(*args, **kwargs)
-        if given["component_name"] in TRANSFORMERS:
+        if given["component_name"] in (*TRANSFORMERS, "video_dit"):
             attach(config, loaded[0], given["component_name"], given["server_args"])
         return loaded
 
     return load
 
 
-def attach(config: Config, model: nn.Module, transformer: str, server_args: Any) -> None:
+def attach(config: Config, model: nn.Module, component: str, server_args: Any) -> None:
     """Makes a transformer run the config, or says why it cannot."""
     name = type(model).__name__.removeprefix("FSDP")
     try:
         if name not in FAMILIES or not type(model).__module__.startswith((ENGINE.package, "torch.")):
             raise Declined("it does not know that model")
-        _attach(config, model, name, transformer, server_args)
+        _attach(config, model, name, component, server_args)
     except Declined as why:
         leave(name, ENGINE.name, why)
     except AttributeError as error:
         raise ENGINE.unknown(f"its {name} has changed ({error})") from error
 
 
-def _attach(config: Config, model: Any, name: str, transformer: str, server_args: Any) -> None:
+def _attach(config: Config, model: Any, name: str, component: str, server_args: Any) -> None:
     family, heads, shares = FAMILIES[name], model.num_attention_heads, ranks().sequence() * ranks().tensor()
     blocks = [block for attribute in family.blocks for block in getattr(model, attribute)]
     # Under pipeline parallelism, another rank's blocks are empty.
@@ -115,7 +119,7 @@ def _attach(config: Config, model: Any, name: str, transformer: str, server_args
     first = next(iter(own.values()))
     described = Model(
         name,
-        transformer,
+        family.transformer(component, server_args),
         len(blocks),
         model.hidden_size,
         heads,

@@ -1,6 +1,7 @@
 """The engine's transformers: their video self-attention, and where the video lies in a forward."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ class Family(NamedTuple):
     latents: str = "hidden_states"
     is_packed: bool = False  # It attends by functions of its own module, and not by `USPAttention`.
     projection: str | None = None  # The block's method that takes the self-attention's input.
+    # Its name in diffusers, by which rules and saved weights go, given the engine's name and the server's arguments.
+    transformer: Callable[[str, Any], str] = lambda component, server_args: component
 
 
 def _patches(model: Any, arguments: Arguments, shards: int = 1) -> Grid:
@@ -78,11 +81,25 @@ def _minimax_h3(model: Any, arguments: Arguments, request: Any) -> Video:
 
 _PACKING = "cu_seqlens_q_host", "video_spans"
 
+
+def _ltx_2_name(component: str, server_args: Any) -> str:
+    """Where memory allows, the engine loads the transformer a second time for the second stage."""
+    return "transformer"
+
+
+def _minimax_h3_name(component: str, server_args: Any) -> str:
+    """The model for references is the second one, or the only one if the server was given its folder."""
+    folder = Path(server_args.model_subfolder or server_args.model_path).name
+    return "transformer_ref" if component == "transformer_2" or folder.lower() == "ref2va" else component
+
+
 # By exact name, as the engine's subclasses have other tokens or a KV cache.
 FAMILIES = {
     "WanTransformer3DModel": Family(("blocks",), "attn1", _wan, projection="_project_qkv"),
     "HunyuanVideoTransformer3DModel": Family(("double_blocks", "single_blocks"), "attn", _hunyuan),
     "HunyuanVideo15Transformer3DModel": Family(("double_blocks",), "attn", _hunyuan_15),
-    "LTX2VideoTransformer3DModel": Family(("transformer_blocks",), "attn1.attn", _ltx_2),
-    "MiniMaxH3DiTModel": Family(("blocks",), "attn", _minimax_h3, latents="x", is_packed=True),
+    "LTX2VideoTransformer3DModel": Family(("transformer_blocks",), "attn1.attn", _ltx_2, transformer=_ltx_2_name),
+    "MiniMaxH3DiTModel": Family(
+        ("blocks",), "attn", _minimax_h3, latents="x", is_packed=True, transformer=_minimax_h3_name
+    ),
 }
