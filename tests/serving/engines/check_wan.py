@@ -92,8 +92,9 @@ def test_unset_the_engine_runs_as_stock(engine, dense, tmp_path):
     ("engine", "config", "ranks"),
     [
         pytest.param(sglang, WITH_DENSE, {}, id="sglang"),
+        pytest.param(sglang, WITH_DENSE, dict(num_gpus=2), id="sglang-guidance"),
         pytest.param(sglang, RULES, dict(num_gpus=2, ulysses_degree=2), id="sglang-ulysses"),
-        pytest.param(sglang, RULES, dict(num_gpus=2, kv_gather_degree=2), id="sglang-kv-gather"),
+        pytest.param(sglang, RULES, dict(num_gpus=2, sp_degree=2), id="sglang-kv-gather"),
         pytest.param(sglang, WITH_DENSE, dict(num_gpus=2, tp_size=2), id="sglang-tensor"),
         pytest.param(lightx2v, WITH_DENSE, {}, id="lightx2v"),
         pytest.param(lightx2v, RULES, dict(seq_p_size=2), id="lightx2v-ulysses"),
@@ -119,9 +120,11 @@ def test_auto_errs_as_in_diffusers(engine, dense, tmp_path):
     assert torch.equal(results[0], results[2]) and "cannot share" not in log
 
 
-@pytest.mark.parametrize("engine", [lightx2v])  # On a CPU, SGLang cannot split the branches.
-def test_branches_on_different_ranks_err_more_and_warn(engine, dense, tmp_path):
-    results, log = engine(models.wan_pipeline(), tmp_path, written(AUTO, tmp_path), cfg_p_size=2)
+@pytest.mark.parametrize(
+    ("engine", "ranks"), [(sglang, dict(num_gpus=2)), (lightx2v, dict(cfg_p_size=2))], ids=["sglang", "lightx2v"]
+)
+def test_branches_on_different_ranks_err_more_and_warn(engine, ranks, dense, tmp_path):
+    results, log = engine(models.wan_pipeline(), tmp_path, written(AUTO, tmp_path), **ranks)
     errors = [worst(x, dense) for x in (results, in_diffusers(engine, AUTO))]
     print("from dense: {:.4f}, in diffusers: {:.4f}".format(*errors))
     assert errors[0] > 1.1 * errors[1] and "cannot share" in log
