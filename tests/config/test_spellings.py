@@ -6,7 +6,8 @@ import pytest
 from jsonschema import Draft7Validator
 
 import vidattn
-from vidattn.cli import bench, commands
+from vidattn.cli import commands
+from vidattn.cli.bench import measuring
 from vidattn.config import spellings
 from vidattn.config.reader import read
 from vidattn.config.rules import load
@@ -58,7 +59,7 @@ def test_the_schema_keeps_a_share_within_its_range(text):
 
 @pytest.mark.parametrize("text", SIZES)
 def test_the_command_takes_sizes(text, capsys, monkeypatch):
-    monkeypatch.setattr(bench, "SECONDS", 0)
+    monkeypatch.setattr(measuring, "SECONDS", 0)
     commands.main(["bench", "dense", "--grid", text, "--heads", "1", "--head-size", "16"])
     assert "grid 2x4x8 " in capsys.readouterr().out
 

@@ -97,7 +97,8 @@ def test_on_turing_the_default_warns_and_runs_as_stock_but_another_attention_rai
         vidattn.apply(pipe, "fastwan")
 
 
-def test_tune_stops_before_it_loads_the_model(move_to_gpu):
+def test_tune_stops_before_it_loads_the_model(move_to_gpu, monkeypatch):
     move_to_gpu()
+    monkeypatch.setattr("vidattn.pipelines.loading.load_pipeline", pytest.fail)
     with pytest.raises(SystemExit, match=r"error: vidattn cannot run its kernels.*install gcc"):
-        main(["tune", "--model", "none", "--prompt", "none"], loader=pytest.fail)
+        main(["tune", "--model", "demo", "--prompt", "none"])

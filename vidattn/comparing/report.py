@@ -67,6 +67,5 @@ def _machine() -> dict[str, str]:
     gpu = "none"
     if torch.cuda.is_available():
         device = torch.cuda.get_device_properties(torch.cuda.current_device())
-        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-        gpu = f"{device.name}, {device.total_memory / 2**30:.0f} GiB, {toolkit}"
+        gpu = f"{device.name}, {device.total_memory / 2**30:.0f} GiB"  # PyTorch's version names CUDA's or ROCm's.
     return {"GPU": gpu, "System": f"{platform.system()} {platform.machine()}", "Versions": ", ".join(versions)}
