@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from vidattn.core.checks import as_integer
-
-# torch.compile takes sizes of 0 and 1 for constants, and 2 stands for None.
-_OFFSET = 3
+from vidattn.core.shapes import as_shape, from_shape
 
 
 class Position(NamedTuple):
@@ -20,12 +18,9 @@ class Position(NamedTuple):
     steps: int | None = None
 
     def as_shape(self, names: Collection[str], device: torch.device | str) -> Tensor:
-        """Encodes the fields of these names as the shape of a tensor with no elements.
-
-        torch.compile lets a shape vary, but takes an integer that it reaches through a module for a constant.
-        """
+        """Encodes the fields of these names for compiled code: None as 0, and a number as the next one."""
         known = (value if name in names else None for name, value in zip(self._fields, self, strict=True))
-        return torch.empty(0, *(_OFFSET + (-1 if value is None else value) for value in known), device=device)
+        return as_shape([0 if value is None else value + 1 for value in known], device)
 
 
 def as_position(layer: object, step: object, steps: object) -> Position:
@@ -38,4 +33,4 @@ def position_from_shape(encoded: Tensor | None) -> Position:
     """Decodes what `as_shape` made."""
     if encoded is None:
         return Position()
-    return Position(*[None if size < _OFFSET else size - _OFFSET for size in encoded.shape[1:]])
+    return Position(*[None if number < 1 else number - 1 for number in from_shape(encoded)])

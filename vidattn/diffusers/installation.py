@@ -15,10 +15,11 @@ from vidattn.config.types import FIRST_STEP, Config
 from vidattn.core.context import Context
 from vidattn.core.grid import Grid, as_grid
 from vidattn.core.runs import Step
+from vidattn.core.shapes import as_shape
 from vidattn.core.torch_internals import outside_transforms
 from vidattn.diffusers import kernels
 from vidattn.diffusers.forward.backend import is_plain_dense, on_chosen_backend
-from vidattn.diffusers.forward.state import Forward, LayerState, as_shape
+from vidattn.diffusers.forward.state import Forward, LayerState
 from vidattn.diffusers.models import nabla
 from vidattn.diffusers.models.families import FAMILIES, attention_layers, family_of
 from vidattn.diffusers.models.latents import latents_of

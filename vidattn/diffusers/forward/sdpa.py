@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from vidattn.core.checks import autocast
 from vidattn.core.grid import Grid
 from vidattn.core.position import Position, position_from_shape
+from vidattn.core.shapes import from_shape
 from vidattn.core.torch_internals import SDPA, call_with_last_mode, in_function_forward, outer_modes, saved_tensor_hooks
-from vidattn.diffusers.forward.state import LayerState, from_shape
+from vidattn.diffusers.forward.state import LayerState
 from vidattn.diffusers.models.quirks import Quirks
 from vidattn.diffusers.ranks import context_parallel_attention
 from vidattn.schedule import attend

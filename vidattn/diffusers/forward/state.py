@@ -1,10 +1,9 @@
 """The state of one forward of a transformer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from vidattn.core.context import Context
@@ -18,13 +17,13 @@ class LayerState(NamedTuple):
     """What one layer does in one forward. It holds no step or layer number, which compiled code would guard on."""
 
     choice: Choice
-    grid: Tensor  # See `as_shape`.
+    grid: Tensor  # See `core.shapes`.
     causal_frames: int = 1  # Above 1, each block of so many frames sees only itself and the blocks before it.
     parallel: ContextParallel | None = None  # Under context parallelism, the layer sees one rank's tokens.
     stock_below: int = 0  # With fewer queries, the layer runs as stock, and its SDPA call is not intercepted.
     fuses: bool = False  # q's and k's norm and RoPE may run in one kernel.
     position: Tensor | None = None  # only for a variant that takes it. See `Position.as_shape`.
-    context_parts: Tensor | None = None  # only for a variant with `split_context`. See `as_shape`.
+    context_parts: Tensor | None = None  # only for a variant with `split_context`. See `core.shapes`.
 
 
 @dataclass(eq=False)
@@ -36,17 +35,3 @@ class Forward:
     context: Context
     settings: int  # The config's distinct variants, each of which torch.compile needs graphs of its own for.
     site: Callable[[int], Site]  # For a recording, given a position in `layers`.
-
-
-def as_shape(sizes: Sequence[int], device: torch.device) -> Tensor:
-    """Encodes sizes, such as a grid's, as the shape of a tensor with no elements.
-
-    torch.compile lets a shape vary, but takes an integer that it reaches through a module for a constant:
-    it would compile again for each size of video. It would also do so for a size of 0 or 1, hence the offset.
-    """
-    return torch.empty(0, *(size + 2 for size in sizes), device=device)
-
-
-def from_shape(encoded: Tensor) -> list[int]:
-    """Decodes what `as_shape` made."""
-    return [size - 2 for size in encoded.shape[1:]]
