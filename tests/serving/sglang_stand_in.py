@@ -1,10 +1,10 @@
 """A stand-in for SGLang Diffusion, with the names and layouts that its host knows. Its ranks are threads."""
 
-import concurrent.futures
 import functools
 import pkgutil
 import sys
 import threading
+from concurrent import futures
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -23,7 +23,8 @@ class Engine:
 
     def __init__(self, monkeypatch, sp=1, ring=1, tp=1, guidance=1):
         self.sp, self.own_calls, self.local, self.hooks = sp, 0, threading.local(), []
-        self.barrier, self.sent = threading.Barrier(sp, timeout=30), [None] * sp
+        self.barrier, self.sent = threading.Barrier(sp, timeout=120), [None] * sp
+        self.loading = threading.Lock()  # Real ranks each have their own modules, which a loader may hook.
         self.arguments = SimpleNamespace(enable_breakable_cuda_graph=False, comfyui_mode=False)
         self.arguments.model_path, self.arguments.model_subfolder = "models/toy", None
         counts = dict(sp=sp, ring_parallel=ring, tp=tp, classifier_free_guidance=guidance)
@@ -47,14 +48,20 @@ class Engine:
             setattr(pkgutil.resolve_name(owner), name, wrapper)
 
     def on_each_rank(self, function):
+        """Returns the first rank's result. If a rank fails, the others stop waiting for it, and its error is raised."""
+
         def on_rank(rank):
             self.local.rank = rank
             with torch.no_grad():
                 return function()
 
-        with concurrent.futures.ThreadPoolExecutor(self.sp) as pool:
-            first, *_ = pool.map(on_rank, range(self.sp))
-        return first
+        with futures.ThreadPoolExecutor(self.sp) as pool:
+            ranks = [pool.submit(on_rank, rank) for rank in range(self.sp)]
+            for rank in futures.as_completed(ranks):
+                if error := rank.exception():
+                    self.barrier.abort()
+                    raise error
+        return ranks[0].result()
 
     def exchanged(self, x):
         self.sent[self.local.rank] = x
@@ -133,7 +140,8 @@ class Engine:
     def load(self, family, transformer="transformer", name=None):
         model = type(name or family.name, (family,), {"__module__": f"{RUNTIME}.models"})(self)
         loader = self.find("loader.component_loaders.component_loader.ComponentLoader")()
-        return loader.load(model, self.arguments, transformer)[0]
+        with self.loading:
+            return loader.load(model, self.arguments, transformer)[0]
 
     def generate(self, model, x, between=lambda step: None, stage="DenoisingStage", timesteps=STEPS):
         """Runs a request's denoising stage. `between` is called before each forward of its second branch."""
