@@ -19,6 +19,7 @@ from vidattn.variants.cluster.centroids import KEY_BLOCK
 from vidattn.variants.cluster.op import ClusterCall, may_need_gradient
 from vidattn.variants.cluster.parts import OrderedCall, centroids_op, empty_centroids, orders_op
 from vidattn.variants.cluster.tree import LEAF
+from vidattn.variants.cluster.variant import check_block
 
 
 class Centroids(NamedTuple):
@@ -52,8 +53,7 @@ def content_orders(
     """
     q, k, _ = checked_inputs(q, k, k, key_mask)
     block, scale = plain_number("block", block), as_scale("scale", scale)
-    if block not in (64, 128, 256) or isinstance(block, float):
-        raise ValueError(f"block must be 64, 128 or 256 tokens, got {block!r}")
+    check_block(block)
     grid, key_grid = as_grids(grid, key_grid, q.shape[1], k.shape[1])
     if Inputs(q, k, k).is_empty:
         chunks = (1, 1, block), (1, 1, KEY_BLOCK)

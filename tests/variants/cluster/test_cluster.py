@@ -334,3 +334,8 @@ def test_the_fused_correction_is_the_ridge_fit_of_the_usable_rows(device, size, 
 def test_refusals(options, message):
     with pytest.raises(vidattn.ConfigError, match=message):
         cluster(**options)
+
+
+def test_a_block_that_is_no_integer_is_refused_before_a_call():
+    with pytest.raises(ValueError, match=r"block must be 64, 128 or 256 tokens, got 128\.0"):
+        vidattn.variants.Cluster(block=128.0)

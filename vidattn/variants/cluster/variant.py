@@ -25,6 +25,11 @@ from vidattn.variants.cluster.tree import LEAF
 from vidattn.variants.registry import register
 
 
+def check_block(block: object) -> None:
+    if block not in (64, 128, 256) or isinstance(block, float):
+        raise ValueError(f"block must be 64, 128 or 256 tokens, got {block!r}")
+
+
 @register("cluster")
 class Cluster(Attention):
     """Similar queries share a block, and so do similar keys. Attention is exact where a centroid would err most.
@@ -59,8 +64,7 @@ class Cluster(Attention):
         budget: Literal["head", "call"] = "head",
     ) -> None:
         super().__init__()
-        if block not in (64, 128, 256):
-            raise ValueError(f"block must be 64, 128 or 256 tokens, got {block!r}")
+        check_block(block)
         if reuse < 1:
             raise ValueError(f"reuse must be at least 1 call, got {reuse}")
         if budget not in ("head", "call"):
