@@ -1,11 +1,8 @@
 """Tools for a block-sparse variant of your own: order the tokens, sum up the blocks, keep the best, and attend."""
 
-# First, as the next imports load the built-in variants, and some of those name `blocks.Order` in their annotations.
-from vidattn.blocks.order import Order, orders
-
-# isort: split
 from vidattn.blocks.attend import attention
 from vidattn.blocks.content import Centroids, centroids, content_orders
+from vidattn.blocks.order import Order, orders
 from vidattn.blocks.pooling import means
 from vidattn.blocks.selection import top_k
 

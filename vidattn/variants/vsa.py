@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vidattn import blocks
+from vidattn.blocks.order import Order
 from vidattn.blocks.pooling import means_and_sizes
 from vidattn.core.checks import as_count, as_scale, check_device, check_tensor, checked_inputs
 from vidattn.core.grid import Grid, GridLike, Grids, as_grids, same_grid
@@ -25,8 +26,8 @@ from vidattn.variants.trained import as_share, project, without_autocast, zero_l
 class _Tiles(NamedTuple):
     """Some tokens cut into tiles, and the tiles' means, [B, H, tiles, D]."""
 
-    queries: blocks.Order
-    keys: blocks.Order
+    queries: Order
+    keys: Order
     q: Tensor
     k: Tensor
     v: Tensor
