@@ -30,7 +30,6 @@ from vidattn.ops.attention import Inputs
 from vidattn.ops.blocks import Blocking
 from vidattn.recording import state, stopwatch
 from vidattn.variants.cluster.centroids import KEY_BLOCK
-from vidattn.variants.cluster.correction import EXACT_ROWS
 from vidattn.variants.cluster.op import ClusterCall, cluster_op
 from vidattn.variants.cluster.tree import LEAF
 from vidattn.variants.dense import exact_attention
@@ -168,4 +167,5 @@ def _probe(whole: list[Tensor], grid: Grid, share: float, eight_bit: bool) -> Cl
     """Returns a call as the presets make them."""
     inputs, runs = Inputs(*(x[:, : grid.tokens] for x in whole)), SerpentineOrder(grid, grid.tokens, (1, 1, KEY_BLOCK))
     blocking = Blocking(runs, runs, Softmax(inputs.q.shape[3] ** -0.5), LEAF, fill=True, eight_bit=eight_bit)
-    return ClusterCall(inputs, blocking, Selection(1 - share, None), EXACT_ROWS, True, False, None, across_heads=True)
+    selection = Selection(1 - share, None)
+    return ClusterCall.of(inputs, blocking, correction=True, is_inference=True, selection=selection, across_heads=True)
