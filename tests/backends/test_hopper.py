@@ -102,6 +102,20 @@ def test_unequal_head_sizes(poison, dtype, size, value_size):
     assert_matches(partial(vidattn.attention, pattern=pattern), partial(oracle.attention, allowed=allowed), tensors)
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(256, 256), (136, 250), (256, 128), (16, 256)])
+def test_wide_heads_in_a_fixed_order(poison, deterministic, size, value_size):
+    key_mask = torch.arange(333, device="cuda")[None] < 290
+    tensors = inputs("cuda", 300, 333, size=size, value_size=value_size)
+    assert_matches(partial(vidattn.attention, key_mask=key_mask), partial(oracle.attention, allowed=key_mask), tensors)
+
+
+@pytest.mark.parametrize("ends", [[0, 333, 999], list(range(0, 1000, 37))], ids=["long", "short"])
+def test_wide_packed_softpick_in_a_fixed_order(poison, deterministic, ends):
+    allowed = oracle.packed_window(999, 999, ends, ends, right=0).cuda()
+    ours = partial(parallel_softpick_attn, cu_seqlens=torch.tensor(ends, device="cuda"))
+    assert_matches(ours, partial(oracle.attention, allowed=allowed, softpick=1e-6), inputs("cuda", 999, size=256))
+
+
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(("block", "key_heads"), [(128, 200), (128, 100), (64, 200)])
 def test_more_tiles_than_sms(poison, segments, size, block, key_heads):

@@ -1,5 +1,7 @@
 """Which kernel takes a call, as docs/kernels.md says."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -71,8 +73,19 @@ def test_eight_bits_are_refused_on_amd():
 
 @pytest.mark.parametrize("kind", ["forward", "query_grads", "key_grads", "token_forward", "token_grads"])
 def test_on_hopper_every_warp_has_rows_of_its_own(kind):
-    """Triton 3.6 has built kernels that read out of bounds where two warpgroups shared 64 rows."""
+    """Triton 3.6 has built kernels that read out of bounds where two warpgroups shared 64 rows of a narrow head."""
     with override(architecture="sm90"):
         found = {tiles.tiles_for(kind, size, item_size) for size in (16, 64, 128, 256) for item_size in (2, 4)}
     rows = {each: each.block_n if kind in ("key_grads", "token_grads") else each.block_m for each in found}
     assert [each for each in found if each.num_warps > max(4, rows[each] // 16)] == []
+
+
+@pytest.mark.parametrize("kind", ["key_grads", "token_grads"])
+def test_on_hopper_warpgroups_share_rows_only_between_two_wide_heads(kind):
+    sharing = set()
+    for size, value_size, dtype in product((16, 64, 128, 256), (16, 64, 128, 256), (torch.half, torch.float32)):
+        with override(architecture="sm90"):
+            found = tiles.backward_tiles(kind, *(torch.empty(1, 1, 1, n, dtype=dtype) for n in (size, value_size)))
+        if found.num_warps > max(4, found.block_n // 16):
+            sharing.add((size, value_size, dtype))
+    assert sharing == {(256, 256, torch.half)}

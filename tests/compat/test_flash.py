@@ -210,6 +210,17 @@ def test_dropout_and_its_probabilities(device):
     assert_matches(seeded(partial(flash_attn_func, **DROPOUT)), want, tensors)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "dtype"), [(130, torch.half), (200, torch.half), (256, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("options", [{"dropout_p": 0.3}, DROPOUT], ids=["alone", "with a window and a cap"])
+def test_dropout_with_wide_heads(kernel_device, poison, options, size, dtype):
+    tensors = oracle.inputs("cuda", 333, 450, heads=4, key_heads=2, size=size, dtype=dtype)
+    probs = seeded(partial(flash_attn_func, **options, return_attn_probs=True))(*tensors)[2]
+    allowed = oracle.window(333, 450, *options.get("window_size", ()))
+    want = reference(allowed, "cuda", options, ~probs.signbit() / 0.7)
+    assert_matches(seeded(partial(flash_attn_func, **options)), want, tensors)
+
+
 def test_packed_dropout_and_its_probabilities(device):
     q, k, v = tensors = grouped(device, 170, 160)
     cu_q, cu_k = [0, 30, 30, 165], [0, 10, 17, 160]

@@ -98,6 +98,15 @@ def test_head_sizes(kernel_device, poison, dtype, size, value_size):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("size", "value_size", "key_heads"), [(256, 256, 1), (136, 250, 4)])
+@pytest.mark.parametrize("block_size", [32, 64, 256])
+def test_wide_heads(kernel_device, poison, block_size, size, value_size, key_heads):
+    sizes = dict(heads=4, key_heads=key_heads, size=size, value_size=value_size)
+    tensors = inputs(kernel_device, 900, **sizes, dtype=torch.bfloat16)
+    check_fsa(tensors, random_blocks(key_heads, 900, 3), block_size, [0, 700, 900])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("block_size", "key_heads"), [(64, 4), (128, 1)])
 def test_bf16_with_long_lists(device, block_size, key_heads):
     tensors = inputs(device, 3000, heads=4, key_heads=key_heads, size=128, dtype=torch.bfloat16)

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
 from vidattn.backends.triton import gpu
 from vidattn.core.capabilities import KB, TileSet
 
@@ -65,24 +67,37 @@ _TILES: dict[TileSet, dict[Pass, list[Tiles]]] = {
         "token_grads": [Tiles(32, 64, 4, 1), Tiles(32, 32, 4, 1), *_WIDE],
     },
 }
+# In 16 bits, where both head sizes round up to 256. Two warpgroups share the sums of dk and dv, which one would spill.
+_HOPPER_256: dict[Pass, Tiles] = {
+    "query_grads": Tiles(64, 64, 4, 2),
+    "key_grads": Tiles(64, 64, 8, 2),
+    "token_grads": Tiles(64, 64, 8, 2),
+}
 
 
 def padded_head_dim(head_size: int) -> int:
     return max(16, 1 << (head_size - 1).bit_length())
 
 
-def tiles_for(kind: Pass, head_size: int, item_size: int, sparse: bool = False, narrow: bool = False) -> Tiles:
-    """Returns the tiles of a pass on the current GPU. With `narrow`, q or v has a head size up to 32."""
-    tile_set, row_bytes = gpu.architecture().tiles, padded_head_dim(head_size) * item_size
-    if tile_set == "hopper" and sparse and kind != "forward" and item_size == 2 and row_bytes <= 256:
-        # Reading the list takes up one stage, which leaves room for two programs on an SM.
-        return Tiles(64, 64, 4, 3)
-    if tile_set == "hopper" and kind == "token_grads" and narrow:
-        tile_set = "163KB"
+def tiles_for(kind: Pass, head_size: int, item_size: int, tile_set: TileSet | None = None) -> Tiles:
+    """Returns the tiles of a pass, by default from the current GPU's set."""
+    tile_set, row_bytes = tile_set or gpu.architecture().tiles, padded_head_dim(head_size) * item_size
     if item_size == 4:
         # A product in fp32 takes three in tf32, on split copies of its operands.
         row_bytes = min(max(512, 2 * row_bytes), 1024)
     return _TILES[tile_set][kind][max(0, row_bytes.bit_length() - 8)]
+
+
+def backward_tiles(kind: Pass, q: Tensor, v: Tensor, blocks: bool = False) -> Tiles:
+    """Returns the tiles of a backward pass. With `blocks`, it follows lists of blocks."""
+    narrow, wide = sorted(padded_head_dim(x.shape[3]) for x in (q, v))
+    on_hopper, item_size = gpu.architecture().tiles == "hopper", q.element_size()
+    if on_hopper and item_size == 2 and blocks and wide <= 128:
+        # Reading the list takes up one stage, which leaves room for two programs on an SM.
+        return Tiles(64, 64, 4, 3)
+    if on_hopper and item_size == 2 and not blocks and narrow == 256:
+        return _HOPPER_256[kind]
+    return tiles_for(kind, wide, item_size, "163KB" if on_hopper and kind == "token_grads" and narrow <= 32 else None)
 
 
 def forward_tiles(head_size: int, key_bytes: int, value_bytes: int, query_block: int | None) -> Tiles:

@@ -10,7 +10,7 @@ from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, load_tile, rows_of, store_rows, streamed
 from vidattn.backends.triton.passes.preprocess import RowStats, preprocess
 from vidattn.backends.triton.softmax import SoftmaxParams, dropout_keeps, mask_scores, soft_cap, softmax_backward
-from vidattn.backends.triton.tiles import tiles_for
+from vidattn.backends.triton.tiles import backward_tiles
 from vidattn.backends.triton.traversal import (
     Sizes,
     Tables,
@@ -166,16 +166,16 @@ def backward(
     grads: OutputGrads,
     into: InputGrads,
 ) -> None:
-    sparse, head_size = isinstance(params.layout, Blocks), max(q.shape[3], v.shape[3])
+    sparse = isinstance(params.layout, Blocks)
     stats, queries, out_grad = preprocess(plan, q, v, params, output, grads, permute=sparse)
     use_tma = can_use_tma(params.layout, queries, k, v, out_grad)
 
-    tiles = tiles_for("query_grads", head_size, q.element_size(), sparse)
+    tiles = backward_tiles("query_grads", q, v, sparse)
     programs, tiles, shared = tile_arguments(plan, q, v, params, tiles, use_tma=use_tma)
     tensors = rows_of(queries), *(streamed(x, tiles.block_n, use_tma) for x in (k, v)), rows_of(out_grad)
     launch(plan, _query_grads_kernel, programs, *tensors, stats, rows_of(into.q), *shared, **tiles.options)
 
-    tiles = tiles_for("key_grads", head_size, q.element_size(), sparse)
+    tiles = backward_tiles("key_grads", q, v, sparse)
     programs, tiles, shared = tile_arguments(plan, q, v, params, tiles, use_tma=use_tma, over_keys=True)
     query_tiles, grad_tiles = (streamed(x, tiles.block_m, use_tma) for x in (queries, out_grad))
     tensors, results = (query_tiles, rows_of(k), rows_of(v), grad_tiles), (rows_of(into.k), rows_of(into.v))

@@ -12,7 +12,7 @@ from vidattn.backends.triton.launch import launch
 from vidattn.backends.triton.memory import Rows, load_rows, rows_of, store_rows
 from vidattn.backends.triton.passes.preprocess import RowStats, preprocess
 from vidattn.backends.triton.softmax import SoftmaxParams, mask_scores, softmax_backward, softmax_params
-from vidattn.backends.triton.tiles import padded_head_dim, tiles_for
+from vidattn.backends.triton.tiles import backward_tiles, padded_head_dim
 from vidattn.backends.triton.tokens.pairs import (
     MERGE_ROWS,
     Pairs,
@@ -153,8 +153,7 @@ def backward(
 ) -> None:
     assert isinstance(params.layout, Tokens)
     stats = preprocess(plan, q, v, AttentionParams(Band(), Softmax(1.0)), output, grads, permute=False)[0]
-    sizes = q.shape[3], v.shape[3]
-    tiles = tiles_for("token_grads", max(sizes), q.element_size(), narrow=min(sizes) <= 32)
+    tiles = backward_tiles("token_grads", q, v)
     cuts, softmax = partition(tiles, q, v, params.layout, params.softmax), softmax_params(params)
     # Where a head takes several parts, each adds to dk and dv, and must not round them again.
     in_place = cuts.tokens == q.shape[1]
