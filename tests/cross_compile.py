@@ -24,6 +24,7 @@ from vidattn.backends.plan import Plan
 from vidattn.compat import flash_attn_func, flash_attn_varlen_func, parallel_softpick_attn
 from vidattn.config.rules import load
 from vidattn.core.capabilities import ARCHITECTURES, architecture_named
+from vidattn.core.norm_rope import Norm, Rope
 from vidattn.core.settings import override
 from vidattn.ops import cache
 from vidattn.ops.norm_rope import norm_rope
@@ -125,9 +126,14 @@ def default(size, dtype=torch.bfloat16, precision="8bit"):
 
 
 def norm_and_rope():
-    for heads, size in ((12, 128), (40, 128), (3, 24)):
-        x, angles = torch.zeros(1, 100, heads, size, dtype=torch.bfloat16), torch.zeros(1, 100, 1, size)
-        norm_rope((x, x), (x[0, 0].flatten(),) * 2, angles, angles, 1e-6)
+    """As in Wan, HunyuanVideo, CogVideoX, MiniMax H3 and LTX-2."""
+    zeros, angles = partial(torch.zeros, dtype=torch.bfloat16), torch.zeros(100, 32, 128)
+    neighbours, part, by_head = angles[:, :1, ::2], angles[:, :1, :48], angles[..., :64]
+    for heads, width in ((12, 12 * 128), (40, 40 * 128), (24, 128)):
+        norm_rope(zeros(1, 100, heads, 128), Norm(zeros(width), None, 1e-6), Rope(neighbours, neighbours))
+    norm_rope(zeros(1, 100, 30, 64), Norm(zeros(64), zeros(64), 1e-6), None)
+    norm_rope(zeros(1, 100, 56, 128), Norm(zeros(128), None, 1e-6), Rope(part, part, split=True))
+    norm_rope(zeros(1, 100, 32, 128), Norm(zeros(32 * 128), None, 1e-6), Rope(by_head, by_head, split=True))
 
 
 def masked(layer):

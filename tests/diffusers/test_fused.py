@@ -1,6 +1,8 @@
 """q's and k's norm and RoPE in one kernel: against fp64, against the installed processors, and where it stays off."""
 
 import contextlib
+import pkgutil
+from functools import partial, wraps
 
 import accelerate
 import peft
@@ -9,6 +11,7 @@ import torch
 from diffusers.models.transformers import transformer_wan
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import vidattn
@@ -16,7 +19,10 @@ from tests.diffusers.probes import SPARSE, run, video
 from tests.helpers import tiny_models
 from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.config.rules import load
+from vidattn.core.norm_rope import Norm, Rope
 from vidattn.diffusers.forward import fused
+from vidattn.diffusers.models.families import attention_layers
+from vidattn.diffusers.models.ropes import PROCESSORS
 from vidattn.ops.norm_rope import norm_rope
 
 
@@ -28,26 +34,51 @@ def calls(kernel_device, monkeypatch):
     return seen
 
 
-def expected(x, weight, angles):
-    normed = torch.nn.functional.rms_norm(x.flatten(2), weight.shape, weight, 1e-6).view(*x.shape[:3], -1, 2)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    turned = torch.view_as_complex(normed.to(wide)) * torch.polar(torch.ones_like(angles), angles).to(wide.to_complex())
-    return torch.view_as_real(turned).flatten(3).to(x.dtype)
+def expected(x, norm, rope):
+    rows = x.flatten(2) if len(norm.weight) > x.shape[3] else x
+    if norm.bias is None:
+        out = F.rms_norm(rows, norm.weight.shape, norm.weight.to(x.dtype), norm.eps).view(x.shape)
+    else:
+        out = F.layer_norm(rows, norm.weight.shape, norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps).view(
+            x.shape
+        )
+    if rope is None:
+        return out
+    wide, (tokens, _, pairs) = torch.promote_types(x.dtype, torch.float32), rope.cos.shape[-3:]
+    video = out[:, -tokens:] if rope.at_end else out[:, :tokens]
+    first, second = video[..., : 2 * pairs].chunk(2, 3) if rope.split else (video[..., ::2], video[..., 1::2])
+    turned = torch.complex(first.to(wide), second.to(wide)) * torch.complex(rope.cos.to(wide), rope.sin.to(wide))
+    first[:], second[:] = turned.real, turned.imag
+    return out
 
 
-@settings(max_examples=8)
-@given(st.integers(1, 2), st.integers(1, 9), st.sampled_from([(1, 2), (3, 24), (12, 128), (40, 128)]), st.booleans())
+@st.composite
+def kernel_calls(draw):
+    """Returns what makes x, a norm and angles, on a device and in a dtype."""
+    heads, size = draw(st.sampled_from([(1, 2), (3, 24), (12, 128), (40, 128), (30, 64)]))
+    batch, tokens, text = draw(st.integers(1, 2)), draw(st.integers(1, 4)), draw(st.integers(0, 2))
+    is_packed, across_heads, has_bias, by_head, by_sample, at_end = (draw(st.booleans()) for _ in range(6))
+    pairing = draw(st.sampled_from(["neighbours", "halves", "halves of a part", None]))
+    pairs = max(1, 3 * size // 8) if pairing == "halves of a part" else size // 2
+
+    def make(device, dtype):
+        random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        x = (30 * random(batch, tokens + text, 3, heads, size) + 5).to(device, dtype)[:, :, 1]
+        weight, bias = random(2, size * (heads if across_heads else 1)).to(x)
+        angles = 9 * random(*[batch] * by_sample, tokens, heads if by_head else 1, pairs).to(device, torch.float64)
+        rope = pairing and Rope(angles.cos(), angles.sin(), pairing != "neighbours", at_end)
+        return x if is_packed else x.contiguous(), Norm(weight, bias if has_bias else None, 1e-6), rope
+
+    return make
+
+
+@settings(max_examples=30)
+@given(kernel_calls())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.half, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_the_kernel_errs_no_more_than_pytorch(kernel_device, poison, dtype, batch, tokens, heads, is_packed):
-    generator = torch.Generator().manual_seed(0)
-    packed = (30 * torch.randn(batch, tokens, 3, *heads, generator=generator)).to(kernel_device, dtype)
-    inputs = tuple(x if is_packed else x.contiguous() for x in packed.unbind(2)[:2])
-    weights = tuple(torch.randn(2, heads[0] * heads[1], generator=generator).to(packed))
-    angles = 9 * torch.randn(1, tokens, 1, heads[1] // 2, generator=generator).to(kernel_device, torch.float64)
-    cos, sin = (x.repeat_interleave(2, 3) for x in (angles.cos(), angles.sin()))
-    for found, x, weight in zip(norm_rope(inputs, weights, cos, sin, 1e-6), inputs, weights, strict=True):
-        exact = expected(x.double(), weight.double(), angles)
-        assert (found - exact).abs().max() <= 2 * (expected(x, weight, angles) - exact).abs().max() + 1e-6
+def test_the_kernel_errs_no_more_than_pytorch(kernel_device, poison, dtype, make):
+    x, norm, rope = make(kernel_device, dtype)
+    exact = expected(x.double(), norm, rope)
+    assert (norm_rope(x, norm, rope) - exact).abs().max() <= 2 * (expected(x, norm, rope) - exact).abs().max() + 1e-6
 
 
 CHANGES = {
@@ -55,22 +86,51 @@ CHANGES = {
     "fused projections": lambda model: model.fuse_qkv_projections(),
     "lora": lambda model: model.add_adapter(peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)),
 }
+LTX_23 = dict(rope_type="split", gated_attn=True, perturbed_attn=True)
+MODELS = tiny_models.MODELS | {"ltx_23": partial(tiny_models.ltx_2, **LTX_23)}
+
+
+def with_unlike_norms(name):
+    """A new norm's weights are all 1, which would hide a mix-up of channels, or of q and k."""
+    model, inputs = MODELS[name]()
+    generator = torch.Generator().manual_seed(0)
+    for _, layer in attention_layers(model):
+        for key, parameter in layer.named_parameters():
+            if "norm" in key:
+                parameter.data += torch.randn(parameter.shape, generator=generator).to(parameter) / 3
+    return model, inputs
 
 
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        *((name, "plain") for name in ("wan_vace", "wan_animate", "chronoedit", "skyreels")),
-        *(("wan", x) for x in CHANGES),
+        *((name, "plain") for name in MODELS if name != "allegro"),  # It has no norms.
+        *((name, "fused projections") for name in ("wan", "cogvideox", "minimax_h3")),
+        ("wan", "lora"),
     ],
 )
 def test_it_gives_what_the_installed_processor_does(calls, name, change):
-    model, inputs = tiny_models.MODELS[name]()
+    model, inputs = with_unlike_norms(name)
     CHANGES[change](model)
     stock = run(model, inputs)
     vidattn.apply(model, {"attention": "dense", "fuse_norm_rope": True})
-    torch.testing.assert_close(run(model, inputs), stock, atol=2e-5, rtol=0)
-    assert len(calls) >= 2
+    # Kandinsky 5's own RoPE rounds to bf16 in any dtype.
+    torch.testing.assert_close(run(model, inputs), stock, atol=2e-3 if name == "kandinsky_5" else 2e-5, rtol=0)
+    assert len(calls) == 2 * len(attention_layers(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.half, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kept_in_fp32", [False, True])
+def test_the_norm_of_kandinsky_gets_the_eps_and_dtype_of_pytorch(kernel_device, dtype, kept_in_fp32):
+    module = torch.nn.RMSNorm(32).to(kernel_device, torch.float32 if kept_in_fp32 else dtype)
+    x = torch.full((1, 1, 1, 32), 1e-3).to(kernel_device, dtype)
+    torch.testing.assert_close(norm_rope(x, fused._stock_norm(module, x), None), module(x))
+
+
+def test_every_listed_processor_is_run():
+    models = [build()[0] for build in MODELS.values()]
+    found = {type(layer.processor).__name__ for model in models for _, layer in attention_layers(model)}
+    assert PROCESSORS.keys() - found == {"FusedCogVideoXAttnProcessor2_0"}  # Fusing the projections brings that one.
 
 
 def test_a_variant_gets_the_same_q_and_k(calls):
@@ -79,7 +139,7 @@ def test_a_variant_gets_the_same_q_and_k(calls):
     apart = run(model, inputs)
     vidattn.apply(model, {"attention": SPARSE, "fuse_norm_rope": "yes"})
     torch.testing.assert_close(run(model, inputs), apart, atol=2e-5, rtol=0)
-    assert len(calls) == 2
+    assert len(calls) == 4
 
 
 def test_the_default_fuses_in_a_short_video_and_dense_stays_stock(calls):
@@ -90,7 +150,7 @@ def test_the_default_fuses_in_a_short_video_and_dense_stays_stock(calls):
         assert torch.equal(generate(pipe, arguments), stock) and not calls
     vidattn.apply(pipe)
     torch.testing.assert_close(generate(pipe, arguments), stock, atol=1e-3, rtol=0)
-    assert len(calls) == 16 and all(load(name).fuse_norm_rope for name in ("fast", "bounded", "wan"))
+    assert len(calls) == 32 and all(load(name).fuse_norm_rope for name in ("fast", "bounded", "wan"))
 
 
 class Doubled(transformer_wan.WanAttnProcessor):
@@ -124,6 +184,25 @@ def test_the_stock_code_runs_where_the_kernel_would_bypass_something(calls, reas
         stock = run(model, inputs)
         vidattn.apply(model, {"attention": "dense", "fuse_norm_rope": True})
         assert torch.equal(run(model, inputs), stock) and not calls
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("hunyuan_15", "embeddings.apply_rotary_emb"),
+        ("hunyuan_15", "normalization.RMSNorm.forward"),
+        ("ltx", "transformers.transformer_ltx.apply_rotary_emb"),
+        ("ltx_23", "transformers.transformer_ltx2.apply_split_rotary_emb"),
+    ],
+)
+def test_a_patched_function_still_runs(calls, monkeypatch, name, path):
+    original = pkgutil.resolve_name(f"diffusers.models.{path}")
+    monkeypatch.setattr(f"diffusers.models.{path}", wraps(original)(lambda *args, **kw: 2 * original(*args, **kw)))
+    model, inputs = MODELS[name]()
+    vidattn.apply(model, "dense")
+    patched = run(model, inputs)
+    vidattn.apply(model, {"attention": "dense", "fuse_norm_rope": True})
+    assert torch.equal(run(model, inputs), patched) and not calls
 
 
 def test_training_checkpoints_and_compiled_code_run_the_stock_code(calls):

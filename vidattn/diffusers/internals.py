@@ -92,17 +92,6 @@ def chosen_backend(processor: Any) -> str | None:
     return None if backend == diffusers.AttentionBackendName.NATIVE else backend
 
 
-def backend_setting(processor: Any) -> Any:
-    """Returns what a processor passes to diffusers' dispatcher as its back end."""
-    return processor._attention_backend
-
-
-def wan_helpers(processor: Any) -> tuple[Callable[..., Any], Callable[..., Tensor]]:
-    """Returns what a processor with Wan's code calls for q, k and v, and for attention. Users patch both."""
-    names = type(processor).__call__.__globals__
-    return names["_get_qkv_projections"], names["dispatch_attention_fn"]
-
-
 def unfused_processors(model: nn.Module) -> dict[str, Any]:
     """Returns the processors that fusing the projections has put aside, by name. Unfusing restores them."""
     return getattr(model, "original_attn_processors", None) or {}

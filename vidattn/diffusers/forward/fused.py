@@ -1,12 +1,14 @@
-"""Self-attention of Wan's family with q's and k's norm and RoPE in one kernel, in place of the stock processor.
+"""Makes a stock processor run q's and k's norm and RoPE in one kernel.
 
-It runs only where it computes what that processor would, and bypasses nothing that other code has added.
+The processor gets no angles, and a copy of its layer whose two norms also rotate. That happens only where the kernel
+computes what the stock code would, and bypasses nothing that other code has added.
 """
 
 import ast
 import functools
 import hashlib
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -15,72 +17,110 @@ import torch
 from torch import Tensor, nn
 
 from vidattn.core.derivatives import has_tangent
+from vidattn.core.norm_rope import Norm, Rope
 from vidattn.core.torch_internals import has_forward_hooks, in_transform, may_be_checkpointed, outer_modes
-from vidattn.diffusers.internals import backend_setting, wan_helpers
+from vidattn.diffusers.extra import LazyModule
+from vidattn.diffusers.models.ropes import PROCESSORS, NormRopeCode
 from vidattn.ops.norm_rope import MAX_WIDTH, has_kernel, norm_rope
 
-# The code that this was written for, by `_digest`: Wan's, VACE's, Animate's and ChronoEdit's, and SkyReels V2's.
-_KNOWN = {"11f2c660fa707537", "bef05f2956488eaf"}
-_ARGUMENTS = "attn", "hidden_states", "encoder_hidden_states", "attention_mask", "rotary_emb"
+_EMBEDDINGS = LazyModule("diffusers.models.embeddings")
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
+# Each with whether it subtracts the mean.
+_NORMS = {
+    ("torch.nn.modules.normalization", "LayerNorm"): True,
+    ("torch.nn.modules.normalization", "RMSNorm"): False,
+    ("diffusers.models.normalization", "MochiRMSNorm"): False,
+    ("diffusers.models.normalization", "RMSNorm"): False,
+}
 
 
 @functools.cache
-def _digest(function: Callable[..., Any]) -> str | None:
-    """Returns a hash of a function's statements, whatever their comments and layout, or None if it has no source."""
+def _digest(*functions: Callable[..., Any]) -> str | None:
+    """Returns a hash of the functions' statements, whatever their comments and layout, or None if one has no source."""
     try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body
+        trees = [ast.parse(textwrap.dedent(inspect.getsource(function.__code__))) for function in functions]
+        statements = [statement for tree in trees for statement in tree.body[0].body]  # type: ignore[attr-defined]
     except (AttributeError, OSError, SyntaxError, ValueError):
         return None
-    return hashlib.sha256("\n".join(map(ast.unparse, getattr(definition, "body", ()))).encode()).hexdigest()[:16]
+    return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode()).hexdigest()[:8]
 
 
-def _is_plain(x: Any, like: Tensor) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and x.device == like.device
+def digest_of(call: Any, code: NormRopeCode) -> str | None:
+    """Returns the digest of a processor's `__call__`, and of the functions with which it would now rotate."""
+    names = getattr(call, "__globals__", {})
+    return _digest(call, *(names.get(name) or getattr(_EMBEDDINGS, name, None) for name in code.functions))
 
 
-def _is_stock_norm(norm: Any, x: Tensor, width: int) -> bool:
-    is_stock = type(norm) is nn.RMSNorm and "forward" not in vars(norm) and not has_forward_hooks(norm)
-    return is_stock and _is_plain(norm.weight, x) and (norm.weight.shape, norm.weight.dtype) == ((width,), x.dtype)
+def _is_plain(x: Any) -> bool:
+    return type(x) in (Tensor, nn.Parameter)
 
 
-def can_fuse(processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Tells whether `attend` can stand for a call of a processor."""
-    if torch.is_grad_enabled() or _digest(type(processor).__call__) not in _KNOWN or kwargs.keys() - _ARGUMENTS:
-        return False
-    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    attn, x, context, _, angles = map(given.get, _ARGUMENTS)
-    if attn is None or type(x) is not Tensor or x.ndim != 3 or not x.numel() or not has_kernel(x.device):
+def _can_run(x: Any) -> bool:
+    """Tells whether the kernel can run now, in a layer with this input."""
+    if type(x) is not Tensor or x.dtype not in _DTYPES or not x.numel() or not has_kernel(x.device):
         return False
     # A checkpoint would recompute it with the stock code, and a mode or a transform would not see the kernel.
-    if may_be_checkpointed() or in_transform() or outer_modes() or torch.jit.is_tracing() or has_tangent(x):
-        return False
-    width, is_cast = attn.inner_dim, torch.is_autocast_enabled(x.device.type)
-    if context is not None or attn.add_k_proj is not None or angles is None or is_cast or x.dtype not in _DTYPES:
-        return False
-    shape = 1, x.shape[1], 1, width // attn.heads
-    return (
-        width <= MAX_WIDTH
-        and all(_is_stock_norm(norm, x, width) for norm in (attn.norm_q, attn.norm_k))
-        and attn.norm_q.eps == attn.norm_k.eps is not None
-        and all(_is_plain(each, x) and each.shape == shape for each in angles)
-    )
+    is_watched = may_be_checkpointed() or in_transform() or outer_modes() or torch.jit.is_tracing() or has_tangent(x)
+    return not is_watched and not torch.is_autocast_enabled(x.device.type)
 
 
-def attend(
-    processor: Any,
-    /,
-    attn: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: None = None,
-    attention_mask: Tensor | None = None,
-    rotary_emb: Any = None,
-) -> Tensor:
-    """Does what `processor` does, where `can_fuse` says so. The projections are its own, with any adapters or hooks."""
-    project, dispatch = wan_helpers(processor)
-    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in project(attn, hidden_states, None))
-    cos, sin = rotary_emb
-    q, k = norm_rope((q, k), (attn.norm_q.weight, attn.norm_k.weight), cos, sin, attn.norm_q.eps)
-    out = dispatch(q, k, v, attn_mask=attention_mask, backend=backend_setting(processor)).flatten(2).type_as(q)
-    linear, dropout = attn.to_out
-    return dropout(linear(out))
+def _stock_norm(module: Any, x: Tensor) -> Norm | None:
+    """Returns what a norm computes, or None if it may do anything else."""
+    kind = type(module)
+    centres = _NORMS.get((kind.__module__, kind.__name__))
+    if centres is None or "forward" in vars(module) or has_forward_hooks(module):
+        return None
+    weight, bias = module.weight, getattr(module, "bias", None)
+    is_patched = getattr(kind.forward, "__globals__", None) is not vars(sys.modules[kind.__module__])
+    if is_patched or centres == (bias is None):
+        return None
+    dtypes = (x.dtype, torch.float32) if kind is nn.RMSNorm else (x.dtype,)  # Its result has its input's dtype.
+    for each in (weight,) if bias is None else (weight, bias):
+        if not _is_plain(each) or each.ndim != 1 or each.dtype not in dtypes or each.device != x.device:
+            return None
+    return Norm(weight, bias, torch.finfo(torch.float32).eps if module.eps is None else module.eps)
+
+
+def _fits(rope: Rope, tokens: int, head_size: int) -> bool:
+    if not (_is_plain(rope.cos) and _is_plain(rope.sin) and rope.cos.shape == rope.sin.shape):
+        return False
+    channels = 2 * rope.cos.shape[-1]
+    fills_head = channels <= head_size if rope.split else channels == head_size
+    return rope.cos.ndim in (3, 4) and rope.cos.shape[-3] == tokens and fills_head
+
+
+def _run_kernel(axes: str, head_size: int, norm: Norm, rope: Rope | None, x: Tensor) -> Tensor:
+    if x.shape[-1] != len(norm.weight):
+        raise ValueError(f"a norm of q or k has {len(norm.weight)} weights, but got a tensor {list(x.shape)}")
+    if axes == "BHSD":
+        return norm_rope(x.transpose(1, 2), norm, rope).transpose(1, 2)
+    by_head = x[None] if axes == "SHD" else x.view(*x.shape[:2], -1, head_size)
+    return norm_rope(by_head, norm, rope).view(x.shape)
+
+
+def fused_arguments(processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the keywords with which a call of a processor uses the kernel, or None if it must stay as it is."""
+    call = type(processor).__call__
+    code = PROCESSORS.get(getattr(call, "__qualname__", "").removesuffix(".__call__"))
+    if torch.is_grad_enabled() or code is None or digest_of(call, code) not in code.digests.split():
+        return None
+    given = dict(zip(call.__code__.co_varnames[1:], args, strict=False)) | kwargs
+    attn, x = given.get("attn"), given.get(code.video)
+    if attn is None or x is None or not _can_run(x) or x.ndim != (3 if "B" in code.axes else 2):
+        return None
+    q_norm, k_norm = (_stock_norm(getattr(attn, name), x) for name in code.norms)
+    if q_norm is None or k_norm is None or not len(q_norm.weight) == len(k_norm.weight) <= MAX_WIDTH:
+        return None
+    head_size, rope = len(q_norm.weight) // (attn.heads if "C" in code.axes else 1), None
+    if head_size % 2 or getattr(attn, "is_cross_attention", False):
+        return None
+    angles = [given.get(name) for name in code.arguments]
+    if code.rope is not None and any(each is not None for each in angles):
+        rope = None if angles[0] is None else code.rope(attn, *angles)
+        if rope is None or not _fits(rope, x.shape[-2], head_size):
+            return None
+        rope = rope._replace(cos=rope.cos.to(x.device), sin=rope.sin.to(x.device))
+    layer = object.__new__(type(attn))
+    kernels = (functools.partial(_run_kernel, code.axes, head_size, norm, rope) for norm in (q_norm, k_norm))
+    vars(layer).update(vars(attn) | dict(zip(code.norms, kernels, strict=True)))
+    return given | dict.fromkeys(code.arguments) | {"attn": layer}

@@ -1,6 +1,6 @@
 """Runs a stock attention processor, or a layer that has none, with a variant in place of its SDPA call.
 
-Projections, norms and RoPE stay diffusers' own, so one wrapper serves every model.
+The rest of the processor stays diffusers' own, so one wrapper serves every model.
 """
 
 import functools
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vidattn.core.torch_internals import SDPA, in_backward
-from vidattn.diffusers.forward import fused
 from vidattn.diffusers.forward.backend import is_plain_dense
+from vidattn.diffusers.forward.fused import fused_arguments
 from vidattn.diffusers.forward.mounts import mount, mounted
 from vidattn.diffusers.forward.recompute import forward_of_running_node
 from vidattn.diffusers.forward.sdpa import ReplaceSdpa
@@ -57,8 +57,9 @@ class Runner(nn.Module):
         state = self.slot.state
         if state is None and self.variants is not None:
             state = self._recomputed_state()
-        if not torch.compiler.is_compiling() and state and state.fuses and fused.can_fuse(self.stock, args, kwargs):
-            stock, native = functools.partial(fused.attend, stock), functools.partial(fused.attend, native)
+        fuses = not torch.compiler.is_compiling() and state and state.fuses
+        if fuses and (arguments := fused_arguments(self.stock, args, kwargs)):
+            stock, native = _called_with(stock, arguments), _called_with(native, arguments)
         if state is None or (state.stock_below and _most_queries(args, kwargs) < state.stock_below):
             return stock(*args, **kwargs)
         if not sees_calls() or (forward := self.slot.forward or self._recomputed_forward()) is None:
@@ -143,6 +144,11 @@ class Processor(StockSettings, Runner):
             super().__setattr__(name, value)
         else:
             setattr(self.stock, name, value)
+
+
+def _called_with(processor: Callable[..., Any], arguments: dict[str, Any]) -> Callable[..., Any]:
+    """Returns a function that calls `processor` with these arguments, in place of those that it is given."""
+    return lambda *args, **kwargs: processor(**arguments)
 
 
 def _most_queries(args: Any, kwargs: dict[str, Any]) -> int:

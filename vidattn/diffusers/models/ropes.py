@@ -1,0 +1,112 @@
+"""How each stock processor normalises and rotates q and k, for the kernel that does both.
+
+A processor fits if it does nothing to q and k between their norms and their RoPE, and skips RoPE when given no angles.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from vidattn.core.norm_rope import Rope
+
+Tables = tuple[Tensor, Tensor]  # cos and sin
+
+
+def _neighbours(attn: Any, tables: Tables) -> Rope:
+    """Takes `[..., S, H or 1, D]`, with each angle twice."""
+    return Rope(tables[0][..., ::2], tables[1][..., 1::2])
+
+
+def _for_all_heads(attn: Any, tables: Tables) -> Rope:
+    """Takes `[..., S, D]`, with each angle twice."""
+    return _neighbours(attn, (tables[0].unsqueeze(-2), tables[1].unsqueeze(-2)))
+
+
+def _after_text(attn: Any, tables: Tables) -> Rope:
+    return _for_all_heads(attn, tables)._replace(at_end=True)
+
+
+def _halves(attn: Any, tables: Tables) -> Rope:
+    """Takes `[S, rotated channels]`, whose two halves are alike."""
+    cos, sin = (x[:, None, : x.shape[1] // 2] for x in tables)
+    return Rope(cos, sin, split=True)
+
+
+def _ltx(attn: Any, tables: Tables) -> Rope:
+    """Takes `[B, S, H * D]`, with each angle twice."""
+    cos, sin = (x.unflatten(-1, (attn.heads, -1)) for x in tables)
+    return _neighbours(attn, (cos, sin))
+
+
+def _ltx2(attn: Any, tables: Tables, for_keys: Tables | None) -> Rope | None:
+    """Split RoPE has `[B, H, S, D / 2]`."""
+    if for_keys is None and attn.rope_type == "split" and tables[0].ndim == 4:
+        return Rope(tables[0].transpose(1, 2), tables[1].transpose(1, 2), split=True)
+    return _ltx(attn, tables) if for_keys is None and attn.rope_type == "interleaved" else None
+
+
+def _anyflow(attn: Any, tables: dict[str, Tensor]) -> Rope | None:
+    """Takes complex `[B, 1, S, D / 2]`."""
+    turns = tables["query"].transpose(1, 2)
+    return Rope(turns.real, turns.imag) if tables["key"] is tables["query"] else None
+
+
+def _matrices(attn: Any, matrices: Tensor, *for_keys: Tensor) -> Rope | None:
+    """Takes `[..., S, 1, D / 2, 2, 2]`."""
+    return Rope(matrices[..., 0, 0], matrices[..., 1, 0]) if all(x is matrices for x in for_keys) else None
+
+
+class NormRopeCode(NamedTuple):
+    digests: (
+        str  # of the processor's `__call__` and `functions`, in each version of diffusers that this was written for
+    )
+    functions: tuple[str, ...]  # those that rotate, in the processor's module or else in `diffusers.models.embeddings`
+    arguments: tuple[str, ...]  # the processor's, that hold the angles
+    rope: Callable[..., Rope | None] | None  # of the layer and those arguments. It gives None where q's and k's differ
+    axes: str = "BSHD"  # of q and k as the norms get them. C is all the heads' channels
+    norms: tuple[str, str] = "norm_q", "norm_k"
+    video: str = "hidden_states"  # the argument with the tokens that are rotated
+
+
+_APPLY, _ROTARY, _IMAGE = ("apply_rotary_emb",), ("rotary_emb",), ("image_rotary_emb",)
+_LTX2 = ("apply_interleaved_rotary_emb", "apply_split_rotary_emb"), ("query_rotary_emb", "key_rotary_emb"), _ltx2, "BSC"
+_KANDINSKY_NORMS = "query_norm", "key_norm"
+
+# By the name of the processor's class.
+PROCESSORS = {
+    "AnyFlowAttnProcessor": NormRopeCode("79a77f3f", _APPLY, _ROTARY, _anyflow, "BSC"),
+    "CogVideoXAttnProcessor2_0": NormRopeCode("f839f679 74037970", _APPLY, _IMAGE, _after_text, "BHSD"),
+    # It always rotates by itself, so only the norms are replaced.
+    "Cosmos3AttnProcessor": NormRopeCode(
+        "598e9a15 15c47225", (), (), None, "SHD", ("norm_added_q", "norm_added_k"), "gen_seq"
+    ),
+    "CosmosAttnProcessor2_0": NormRopeCode("1c645560 371f2a63", _APPLY, _IMAGE, _halves, "BHSD"),
+    "EasyAnimateAttnProcessor2_0": NormRopeCode("8d750dd6 1620af4d", _APPLY, _IMAGE, _after_text, "BHSD"),
+    "FusedCogVideoXAttnProcessor2_0": NormRopeCode("ba49d918 cc1bd79d", _APPLY, _IMAGE, _after_text, "BHSD"),
+    "HeliosAttnProcessor": NormRopeCode(
+        "880e6f15",
+        ("apply_rotary_emb_transposed",),
+        _ROTARY,
+        lambda attn, x: _for_all_heads(attn, x.chunk(2, -1)),
+        "BSC",
+    ),
+    "HunyuanVideo15AttnProcessor2_0": NormRopeCode("92636d1e e3cb566c", _APPLY, _IMAGE, _for_all_heads),
+    "HunyuanVideoAttnProcessor2_0": NormRopeCode("8837dd15 65c44899", _APPLY, _IMAGE, _for_all_heads),
+    "Kandinsky5AttnProcessor": NormRopeCode("511c1f87", (), _ROTARY, _matrices, "BSHD", _KANDINSKY_NORMS),
+    "Kandinsky6AttnProcessor": NormRopeCode(
+        "6d63e0e3", ("apply_rotary",), ("rotary_emb", "rotary_emb_kv"), _matrices, "BSHD", _KANDINSKY_NORMS
+    ),
+    "KandinskyS2VAttnProcessor": NormRopeCode(
+        "48ddb40b", ("apply_rotary",), _ROTARY, _matrices, "SHD", _KANDINSKY_NORMS
+    ),
+    "LTX2AudioVideoAttnProcessor": NormRopeCode("fc22908e 85ff3326", *_LTX2),
+    "LTX2PerturbedAttnProcessor": NormRopeCode("450c0501 e0627505", *_LTX2),
+    "LTXVideoAttnProcessor": NormRopeCode("5fa8b8d8 379bba7a", _APPLY, _IMAGE, _ltx, "BSC"),
+    "MiniMaxH3AttnProcessor": NormRopeCode("39cdad60", ("_apply_rotary_emb",), _ROTARY, _halves),
+    "MochiAttnProcessor2_0": NormRopeCode("f97a28f0", (), _IMAGE, lambda attn, tables: Rope(*tables)),
+    "MotifVideoAttnProcessor2_0": NormRopeCode("286a9f33 8ef59bdf", _APPLY, _IMAGE, _for_all_heads),
+    "PAN2AttnProcessor": NormRopeCode("a3e1ec05 1079e44b", _APPLY, _ROTARY, _for_all_heads),
+    "SkyReelsV2AttnProcessor": NormRopeCode("bef05f29", (), _ROTARY, _neighbours, "BSC"),
+    "WanAttnProcessor": NormRopeCode("11f2c660", (), _ROTARY, _neighbours, "BSC"),
+}
