@@ -193,7 +193,7 @@ def test_a_replacement_gets_hunyuan_15s_mask_under_the_default_preset(monkeypatc
 
     model, inputs = tiny_models.hunyuan_15()
     monkeypatch.setattr(F, "scaled_dot_product_attention", own)
-    stock = run(model, inputs)
+    stock = run(as_short_default(model), inputs)
     vidattn.apply(model)
     vidattn.set_step(model, 5, 10)
     assert torch.equal(run(model, inputs), stock)

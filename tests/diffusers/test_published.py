@@ -205,7 +205,8 @@ def original_names(model):
 @torch.no_grad()
 def test_the_example_runs_each_checkpoint_s_own_sampler(kind, sigmas, where, tmp_path, monkeypatch):
     few_steps = example("few_steps")
-    monkeypatch.setattr(few_steps.scripting, "default_device", lambda: where)
+    for module in ("vidattn.scripting", "vidattn.pipelines.loading"):
+        monkeypatch.setattr(f"{module}.default_device", lambda: where)
     (pipe, arguments), seen = PIPELINES["wan"](), []
     arguments = {name: x for name, x in arguments.items() if name not in ("num_inference_steps", "guidance_scale")}
     tuned, flags = copy.deepcopy(pipe.transformer), ["--model=model", *flags_of(arguments, tmp_path)]

@@ -24,6 +24,8 @@ ACTIVE_BACKEND = "active"  # Stands for whichever back end diffusers' dispatcher
 # Where a model's forward may be, innermost first. Offloading puts it aside, and brings it back after each video.
 FORWARDS = "_old_forward", "forward"
 
+H3_ROPE = "_apply_rotary_emb"  # MiniMax H3's function, in its module. Without it, that model runs the stock norm.
+
 
 def _changed(feature: str, name: str) -> ValueError:
     return ValueError(

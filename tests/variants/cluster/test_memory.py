@@ -84,8 +84,16 @@ def test_a_call_that_runs_out_of_memory_tries_again_and_still_shares(monkeypatch
     assert torch.equal(guided(AUTO, tensors), whole)
 
 
+@pytest.fixture
+def no_spare_memory():
+    """Earlier tests leave garbage, and gaps in the allocator's segments, which only their own stream can use."""
+    gc.collect()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+
+
 @pytest.mark.gpu
-def test_a_call_fits_into_little_more_than_its_output():
+def test_a_call_fits_into_little_more_than_its_output(no_spare_memory):
     tensors, grid = inputs("cuda", 32_760, heads=24, size=128, dtype=torch.bfloat16), (21, 30, 52)
     attend = partial(AttentionSchedule("auto", layers=1), *tensors, grid=grid, step=3, steps=4)
     whole, size = attend().cpu(), tensors[0].nbytes

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vidattn.core.norm_rope import Rope
+from vidattn.diffusers.internals import H3_ROPE
 
 Tables = tuple[Tensor, Tensor]  # cos and sin
 
@@ -103,7 +104,7 @@ PROCESSORS = {
     "LTX2AudioVideoAttnProcessor": NormRopeCode("fc22908e 85ff3326", *_LTX2),
     "LTX2PerturbedAttnProcessor": NormRopeCode("450c0501 e0627505", *_LTX2),
     "LTXVideoAttnProcessor": NormRopeCode("5fa8b8d8 379bba7a", _APPLY, _IMAGE, _ltx, "BSC"),
-    "MiniMaxH3AttnProcessor": NormRopeCode("39cdad60", ("_apply_rotary_emb",), _ROTARY, _halves),
+    "MiniMaxH3AttnProcessor": NormRopeCode("39cdad60", (H3_ROPE,), _ROTARY, _halves),
     "MochiAttnProcessor2_0": NormRopeCode("f97a28f0", (), _IMAGE, lambda attn, tables: Rope(*tables)),
     "MotifVideoAttnProcessor2_0": NormRopeCode("286a9f33 8ef59bdf", _APPLY, _IMAGE, _for_all_heads),
     "PAN2AttnProcessor": NormRopeCode("a3e1ec05 1079e44b", _APPLY, _ROTARY, _for_all_heads),
