@@ -28,6 +28,12 @@ def _after_text(attn: Any, tables: Tables) -> Rope:
     return _for_all_heads(attn, tables)._replace(at_end=True)
 
 
+def _helios(attn: Any, tables: Tensor) -> Rope:
+    """Takes `[B, S, 2 * D]`: cos and then sin."""
+    cos, sin = tables.chunk(2, -1)
+    return _for_all_heads(attn, (cos, sin))
+
+
 def _halves(attn: Any, tables: Tables) -> Rope:
     """Takes `[S, rotated channels]`, whose two halves are alike."""
     cos, sin = (x[:, None, : x.shape[1] // 2] for x in tables)
@@ -59,15 +65,25 @@ def _matrices(attn: Any, matrices: Tensor, *for_keys: Tensor) -> Rope | None:
 
 
 class NormRopeCode(NamedTuple):
-    digests: (
-        str  # of the processor's `__call__` and `functions`, in each version of diffusers that this was written for
-    )
-    functions: tuple[str, ...]  # those that rotate, in the processor's module or else in `diffusers.models.embeddings`
-    arguments: tuple[str, ...]  # the processor's, that hold the angles
-    rope: Callable[..., Rope | None] | None  # of the layer and those arguments. It gives None where q's and k's differ
-    axes: str = "BSHD"  # of q and k as the norms get them. C is all the heads' channels
+    """What the kernel must know of one processor's code.
+
+    Attributes:
+        digests: `digest_of` the code, in each version of diffusers that was checked. Other code runs as it is.
+        functions: those that rotate. They are in the processor's module, or else in `diffusers.models.embeddings`.
+        arguments: the processor's arguments that hold the angles.
+        rope: reads the angles, given the layer and those arguments. It gives None if q and k have different ones.
+        axes: those of q and k when the norms get them. C stands for the channels of all heads.
+        norms: the names of q's and k's norms in the layer.
+        video: the processor's argument that holds the tokens to rotate.
+    """
+
+    digests: str
+    functions: tuple[str, ...]
+    arguments: tuple[str, ...]
+    rope: Callable[..., Rope | None] | None
+    axes: str = "BSHD"
     norms: tuple[str, str] = "norm_q", "norm_k"
-    video: str = "hidden_states"  # the argument with the tokens that are rotated
+    video: str = "hidden_states"
 
 
 _APPLY, _ROTARY, _IMAGE = ("apply_rotary_emb",), ("rotary_emb",), ("image_rotary_emb",)
@@ -85,13 +101,7 @@ PROCESSORS = {
     "CosmosAttnProcessor2_0": NormRopeCode("1c645560 371f2a63", _APPLY, _IMAGE, _halves, "BHSD"),
     "EasyAnimateAttnProcessor2_0": NormRopeCode("8d750dd6 1620af4d", _APPLY, _IMAGE, _after_text, "BHSD"),
     "FusedCogVideoXAttnProcessor2_0": NormRopeCode("ba49d918 cc1bd79d", _APPLY, _IMAGE, _after_text, "BHSD"),
-    "HeliosAttnProcessor": NormRopeCode(
-        "880e6f15",
-        ("apply_rotary_emb_transposed",),
-        _ROTARY,
-        lambda attn, x: _for_all_heads(attn, x.chunk(2, -1)),
-        "BSC",
-    ),
+    "HeliosAttnProcessor": NormRopeCode("880e6f15", ("apply_rotary_emb_transposed",), _ROTARY, _helios, "BSC"),
     "HunyuanVideo15AttnProcessor2_0": NormRopeCode("92636d1e e3cb566c", _APPLY, _IMAGE, _for_all_heads),
     "HunyuanVideoAttnProcessor2_0": NormRopeCode("8837dd15 65c44899", _APPLY, _IMAGE, _for_all_heads),
     "Kandinsky5AttnProcessor": NormRopeCode("511c1f87", (), _ROTARY, _matrices, "BSHD", _KANDINSKY_NORMS),
