@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+from dataclasses import dataclass
 from functools import partial, wraps
 
 import accelerate
@@ -11,7 +12,9 @@ import torch
 from diffusers.models.transformers import transformer_wan
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import vidattn
@@ -186,23 +189,54 @@ def test_the_stock_code_runs_where_the_kernel_would_bypass_something(calls, reas
         assert torch.equal(run(model, inputs), stock) and not calls
 
 
+@dataclass
+class Twice:
+    """It has no source code and no hash."""
+
+    original: object
+
+    def __call__(self, *args, **kwargs):
+        return 2 * self.original(*args, **kwargs)
+
+
+def wrapped_twice(original):
+    return wraps(original)(lambda *args, **kwargs: 2 * original(*args, **kwargs))
+
+
 @pytest.mark.parametrize(
-    ("name", "path"),
+    ("name", "path", "patch"),
     [
-        ("hunyuan_15", "embeddings.apply_rotary_emb"),
-        ("hunyuan_15", "normalization.RMSNorm.forward"),
-        ("ltx", "transformers.transformer_ltx.apply_rotary_emb"),
-        ("ltx_23", "transformers.transformer_ltx2.apply_split_rotary_emb"),
+        ("hunyuan_15", "diffusers.models.embeddings.apply_rotary_emb", wrapped_twice),
+        ("hunyuan_15", "diffusers.models.embeddings.apply_rotary_emb", Twice),
+        ("hunyuan_15", "diffusers.models.normalization.RMSNorm.forward", wrapped_twice),
+        ("ltx", "diffusers.models.transformers.transformer_ltx.apply_rotary_emb", wrapped_twice),
+        ("ltx_23", "diffusers.models.transformers.transformer_ltx2.apply_split_rotary_emb", wrapped_twice),
+        ("wan", "torch.nn.functional.rms_norm", wrapped_twice),
+        ("cogvideox", "torch.nn.functional.layer_norm", Twice),
     ],
 )
-def test_a_patched_function_still_runs(calls, monkeypatch, name, path):
-    original = pkgutil.resolve_name(f"diffusers.models.{path}")
-    monkeypatch.setattr(f"diffusers.models.{path}", wraps(original)(lambda *args, **kw: 2 * original(*args, **kw)))
+def test_a_patched_function_still_runs(calls, monkeypatch, name, path, patch):
+    monkeypatch.setattr(path, patch(pkgutil.resolve_name(path)))
     model, inputs = MODELS[name]()
     vidattn.apply(model, "dense")
     patched = run(model, inputs)
     vidattn.apply(model, {"attention": "dense", "fuse_norm_rope": True})
     assert torch.equal(run(model, inputs), patched) and not calls
+
+
+@torch.no_grad()
+def test_a_tangent_of_a_weight_reaches_the_result(calls):
+    (model, inputs), key = tiny_models.wan(), "blocks.0.attn1.to_q.weight"
+
+    def tangent():
+        with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+            dual = forward_ad.make_dual(weight := model.get_parameter(key).detach(), weight.flip(0))
+            return forward_ad.unpack_dual(torch.func.functional_call(model, {key: dual}, (), inputs)[0]).tangent
+
+    stock = tangent()
+    vidattn.apply(model, {"attention": "dense", "fuse_norm_rope": True})
+    torch.testing.assert_close(tangent(), stock)
+    assert stock.any() and not calls
 
 
 def test_training_checkpoints_and_compiled_code_run_the_stock_code(calls):

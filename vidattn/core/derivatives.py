@@ -25,6 +25,11 @@ def has_tangent(x: Tensor) -> bool:
     return forward_ad.unpack_dual(x).tangent is not None
 
 
+def in_forward_mode(x: Tensor) -> bool:
+    """Tells whether any tensor may have a tangent now. Only then does PyTorch unpack x into a new view."""
+    return forward_ad.unpack_dual(x).primal is not x
+
+
 def refuse_tangent() -> NoReturn:
     raise NotImplementedError(
         "vidattn's attention has no forward-mode derivative, which jvp, jacfwd, linearize, hessian and the dual "

@@ -1,4 +1,4 @@
-"""The norm and RoPE of q or k in one kernel, for eager inference. It has no gradient, and no twin in PyTorch."""
+"""The norm and RoPE of q or k in one kernel, for eager inference. It has no gradient, and no fallback in PyTorch."""
 
 import torch
 from torch import Tensor

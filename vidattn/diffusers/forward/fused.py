@@ -11,12 +11,14 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from vidattn.core.derivatives import has_tangent
+from vidattn.core.derivatives import in_forward_mode
 from vidattn.core.norm_rope import Norm, Rope
 from vidattn.core.torch_internals import has_forward_hooks, in_transform, may_be_checkpointed, outer_modes
 from vidattn.diffusers.extra import LazyModule
@@ -25,12 +27,12 @@ from vidattn.ops.norm_rope import MAX_WIDTH, has_kernel, norm_rope
 
 _EMBEDDINGS = LazyModule("diffusers.models.embeddings")
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
-# Each with whether it subtracts the mean.
+# Each with the function that it calls in `torch.nn.functional`, if any.
 _NORMS = {
-    ("torch.nn.modules.normalization", "LayerNorm"): True,
-    ("torch.nn.modules.normalization", "RMSNorm"): False,
-    ("diffusers.models.normalization", "MochiRMSNorm"): False,
-    ("diffusers.models.normalization", "RMSNorm"): False,
+    ("torch.nn.modules.normalization", "LayerNorm"): "layer_norm",
+    ("torch.nn.modules.normalization", "RMSNorm"): "rms_norm",
+    ("diffusers.models.normalization", "MochiRMSNorm"): None,
+    ("diffusers.models.normalization", "RMSNorm"): None,
 }
 
 
@@ -48,7 +50,8 @@ def _digest(*functions: Callable[..., Any]) -> str | None:
 def digest_of(call: Any, code: NormRopeCode) -> str | None:
     """Returns the digest of a processor's `__call__`, and of the functions with which it would now rotate."""
     names = getattr(call, "__globals__", {})
-    return _digest(call, *(names.get(name) or getattr(_EMBEDDINGS, name, None) for name in code.functions))
+    functions = call, *(names.get(name) or getattr(_EMBEDDINGS, name, None) for name in code.functions)
+    return _digest(*functions) if all(map(inspect.isfunction, functions)) else None
 
 
 def _is_plain(x: Any) -> bool:
@@ -60,21 +63,30 @@ def _can_run(x: Any) -> bool:
     if type(x) is not Tensor or x.dtype not in _DTYPES or not x.numel() or not has_kernel(x.device):
         return False
     # A checkpoint would recompute it with the stock code, and a mode or a transform would not see the kernel.
-    is_watched = may_be_checkpointed() or in_transform() or outer_modes() or torch.jit.is_tracing() or has_tangent(x)
-    return not is_watched and not torch.is_autocast_enabled(x.device.type)
+    is_watched = may_be_checkpointed() or in_transform() or outer_modes() or torch.jit.is_tracing()
+    return not (is_watched or in_forward_mode(x) or torch.is_autocast_enabled(x.device.type))
+
+
+def _is_defined_in(function: Any, module: ModuleType) -> bool:
+    return getattr(function, "__globals__", None) is vars(module)
+
+
+def _runs_stock_code(norm: Any) -> bool:
+    kind = type(norm)
+    if (key := (kind.__module__, kind.__name__)) not in _NORMS or "forward" in vars(norm) or has_forward_hooks(norm):
+        return False
+    calls_stock = (name := _NORMS[key]) is None or _is_defined_in(getattr(F, name), F)
+    return calls_stock and _is_defined_in(kind.forward, sys.modules[kind.__module__])
 
 
 def _stock_norm(module: Any, x: Tensor) -> Norm | None:
     """Returns what a norm computes, or None if it may do anything else."""
-    kind = type(module)
-    centres = _NORMS.get((kind.__module__, kind.__name__))
-    if centres is None or "forward" in vars(module) or has_forward_hooks(module):
+    bias = getattr(module, "bias", None)
+    # The kernel subtracts the mean exactly when it is given a bias.
+    if not _runs_stock_code(module) or isinstance(module, nn.LayerNorm) != (bias is not None):
         return None
-    weight, bias = module.weight, getattr(module, "bias", None)
-    is_patched = getattr(kind.forward, "__globals__", None) is not vars(sys.modules[kind.__module__])
-    if is_patched or centres == (bias is None):
-        return None
-    dtypes = (x.dtype, torch.float32) if kind is nn.RMSNorm else (x.dtype,)  # Its result has its input's dtype.
+    # With weights in fp32, PyTorch's RMSNorm still returns the dtype of its input, as the kernel does.
+    weight, dtypes = module.weight, (x.dtype, torch.float32) if isinstance(module, nn.RMSNorm) else (x.dtype,)
     for each in (weight,) if bias is None else (weight, bias):
         if not _is_plain(each) or each.ndim != 1 or each.dtype not in dtypes or each.device != x.device:
             return None

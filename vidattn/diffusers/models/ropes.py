@@ -15,12 +15,12 @@ Tables = tuple[Tensor, Tensor]  # cos and sin
 
 
 def _neighbours(attn: Any, tables: Tables) -> Rope:
-    """Takes `[..., S, H or 1, D]`, with each angle twice."""
+    """Takes `[..., S, H or 1, D]`, with each angle in two adjacent channels."""
     return Rope(tables[0][..., ::2], tables[1][..., 1::2])
 
 
 def _for_all_heads(attn: Any, tables: Tables) -> Rope:
-    """Takes `[..., S, D]`, with each angle twice."""
+    """Takes `[..., S, D]`, with each angle in two adjacent channels."""
     return _neighbours(attn, (tables[0].unsqueeze(-2), tables[1].unsqueeze(-2)))
 
 
@@ -41,7 +41,7 @@ def _halves(attn: Any, tables: Tables) -> Rope:
 
 
 def _ltx(attn: Any, tables: Tables) -> Rope:
-    """Takes `[B, S, H * D]`, with each angle twice."""
+    """Takes `[B, S, H * D]`, with each angle in two adjacent channels."""
     cos, sin = (x.unflatten(-1, (attn.heads, -1)) for x in tables)
     return _neighbours(attn, (cos, sin))
 

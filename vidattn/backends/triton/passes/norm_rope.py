@@ -21,7 +21,7 @@ def _starts(x: Rows, batch: tl.tensor, token: tl.tensor, heads: tl.tensor) -> tl
 
 @triton.jit
 def _split_channels(cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns each pair's channels, where the rotated ones are split in halves. The others are paired likewise."""
+    """Returns each pair's channels in split RoPE. Channels that do not rotate are also paired by their halves."""
     pairs = tl.arange(0, cfg.BLOCK_D // 2)
     firsts = pairs + tl.where(pairs < cfg.ROTATED, 0, cfg.ROTATED)
     seconds = pairs + tl.where(pairs < cfg.ROTATED, cfg.ROTATED, cfg.HEAD_DIM // 2)
@@ -97,7 +97,7 @@ def _norm_rope_kernel(
 
     dtype: tl.constexpr = out.data.dtype.element_ty
     if cos is not None and sin is not None:
-        # They are rounded here as the norm's own result is, so that most values equal those of the two apart.
+        # The stock norm rounds its result before RoPE. Doing so too makes most values equal to the stock ones.
         first, second = first.to(dtype).to(tl.float32), second.to(dtype).to(tl.float32)
         place, rows = token - first_rotated, heads if cfg.ANGLES_BY_HEAD else one
         rotated = (rows[:, None] < cfg.HEADS) & (pairs < cfg.ROTATED) & (place >= 0) & (place < rotated_tokens)
@@ -121,7 +121,7 @@ def norm_rope(plan: Plan, x: Tensor, norm: Norm, rope: Rope | None) -> list[Tens
         BLOCK_D=block_d,
         ACROSS_HEADS=across_heads,
         ROTATED=rotated,
-        RUN=math.gcd(rotated, size // 2, 8),  # Split channels come in runs of so many.
+        RUN=math.gcd(rotated, size // 2, 8),  # split channels that are sure to be adjacent in memory
         SPLIT=rope is not None and rope.split,
         ANGLES_BY_HEAD=angle_heads > 1,
     )
