@@ -39,12 +39,11 @@ def calls(kernel_device, monkeypatch):
 
 def expected(x, norm, rope):
     rows = x.flatten(2) if len(norm.weight) > x.shape[3] else x
+    weight = norm.weight.to(x.dtype)
     if norm.bias is None:
-        out = F.rms_norm(rows, norm.weight.shape, norm.weight.to(x.dtype), norm.eps).view(x.shape)
+        out = F.rms_norm(rows, weight.shape, weight, norm.eps).view(x.shape)
     else:
-        out = F.layer_norm(rows, norm.weight.shape, norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps).view(
-            x.shape
-        )
+        out = F.layer_norm(rows, weight.shape, weight, norm.bias.to(x.dtype), norm.eps).view(x.shape)
     if rope is None:
         return out
     wide, (tokens, _, pairs) = torch.promote_types(x.dtype, torch.float32), rope.cos.shape[-3:]

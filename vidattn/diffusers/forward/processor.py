@@ -59,7 +59,7 @@ class Runner(nn.Module):
             state = self._recomputed_state()
         fuses = not torch.compiler.is_compiling() and state and state.fuses
         if fuses and (arguments := fused_arguments(self.stock, args, kwargs)):
-            stock, native = _called_with(stock, arguments), _called_with(native, arguments)
+            args, kwargs = (), arguments
         if state is None or (state.stock_below and _most_queries(args, kwargs) < state.stock_below):
             return stock(*args, **kwargs)
         if not sees_calls() or (forward := self.slot.forward or self._recomputed_forward()) is None:
@@ -144,11 +144,6 @@ class Processor(StockSettings, Runner):
             super().__setattr__(name, value)
         else:
             setattr(self.stock, name, value)
-
-
-def _called_with(processor: Callable[..., Any], arguments: dict[str, Any]) -> Callable[..., Any]:
-    """Returns a function that calls `processor` with these arguments, in place of those that it is given."""
-    return lambda *args, **kwargs: processor(**arguments)
 
 
 def _most_queries(args: Any, kwargs: dict[str, Any]) -> int:

@@ -48,9 +48,11 @@ def _ltx(attn: Any, tables: Tables) -> Rope:
 
 def _ltx2(attn: Any, tables: Tables, for_keys: Tables | None) -> Rope | None:
     """Split RoPE has `[B, H, S, D / 2]`."""
-    if for_keys is None and attn.rope_type == "split" and tables[0].ndim == 4:
+    if for_keys is not None:
+        return None
+    if attn.rope_type == "split" and tables[0].ndim == 4:
         return Rope(tables[0].transpose(1, 2), tables[1].transpose(1, 2), split=True)
-    return _ltx(attn, tables) if for_keys is None and attn.rope_type == "interleaved" else None
+    return _ltx(attn, tables) if attn.rope_type == "interleaved" else None
 
 
 def _anyflow(attn: Any, tables: dict[str, Tensor]) -> Rope | None:
