@@ -129,11 +129,12 @@ def norm_and_rope():
     """As in Wan, HunyuanVideo, a toy model, CogVideoX, MiniMax H3 and LTX-2."""
     zeros, angles = partial(torch.zeros, dtype=torch.bfloat16), torch.zeros(100, 32, 128)
     neighbours, part, by_head = angles[:, :1, ::2], angles[:, :1, :48], angles[..., :64]
-    for heads, width in ((12, 12 * 128), (40, 40 * 128), (24, 128)):
-        norm_rope(zeros(1, 100, heads, 128), Norm(zeros(width), None, 1e-6), Rope(neighbours, neighbours))
+    for heads, width, second in ((12, 12 * 128, None), (40, 40 * 128, None), (24, 128, (neighbours, neighbours))):
+        rope = Rope(neighbours, neighbours, second=second)
+        norm_rope(zeros(1, 100, heads, 128), Norm(zeros(width), None, 1e-6), rope)
     norm_rope(zeros(1, 100, 3, 24), Norm(zeros(72), None, 1e-6), Rope(*[neighbours[..., :12]] * 2))
     norm_rope(zeros(1, 100, 30, 64), Norm(zeros(64), zeros(64), 1e-6), None)
-    norm_rope(zeros(1, 100, 56, 128), Norm(zeros(128), None, 1e-6), Rope(part, part, split=True))
+    norm_rope(zeros(1, 100, 56, 128), Norm(zeros(128), None, 1e-6), Rope(part, part, True, second=(part, part)))
     norm_rope(zeros(1, 100, 32, 128), Norm(zeros(32 * 128), None, 1e-6), Rope(by_head, by_head, split=True))
 
 

@@ -23,6 +23,7 @@ from tests.helpers import tiny_models
 from tests.helpers.tiny_pipelines import PIPELINES, generate
 from vidattn.config.rules import load
 from vidattn.core.norm_rope import Norm, Rope
+from vidattn.core.records import map_leaves
 from vidattn.diffusers.forward import fused
 from vidattn.diffusers.models.families import attention_layers
 from vidattn.diffusers.models.ropes import PROCESSORS
@@ -49,8 +50,9 @@ def expected(x, norm, rope):
     wide, (tokens, _, pairs) = torch.promote_types(x.dtype, torch.float32), rope.cos.shape[-3:]
     video = out[:, -tokens:] if rope.at_end else out[:, :tokens]
     first, second = video[..., : 2 * pairs].chunk(2, 3) if rope.split else (video[..., ::2], video[..., 1::2])
-    turned = torch.complex(first.to(wide), second.to(wide)) * torch.complex(rope.cos.to(wide), rope.sin.to(wide))
-    first[:], second[:] = turned.real, turned.imag
+    points, angles = torch.complex(first.to(wide), second.to(wide)), (rope[:2], rope.second or rope[:2])
+    turned = [points * torch.complex(cos.to(wide), sin.to(wide)) for cos, sin in angles]
+    first[:], second[:] = turned[0].real, turned[1].imag
     return out
 
 
@@ -59,7 +61,7 @@ def kernel_calls(draw):
     """Returns what makes x, a norm and angles, on a device and in a dtype."""
     heads, size = draw(st.sampled_from([(1, 2), (3, 24), (12, 128), (40, 128), (30, 64)]))
     batch, tokens, text = draw(st.integers(1, 2)), draw(st.integers(1, 4)), draw(st.integers(0, 2))
-    is_packed, across_heads, has_bias, by_head, by_sample, at_end = (draw(st.booleans()) for _ in range(6))
+    is_packed, across_heads, has_bias, by_head, by_sample, at_end, by_channel = (draw(st.booleans()) for _ in range(7))
     pairing = draw(st.sampled_from(["neighbours", "halves", "halves of a part", None]))
     pairs = max(1, 3 * size // 8) if pairing == "halves of a part" else size // 2
 
@@ -68,7 +70,8 @@ def kernel_calls(draw):
         x = (30 * random(batch, tokens + text, 3, heads, size) + 5).to(device, dtype)[:, :, 1]
         weight, bias = random(2, size * (heads if across_heads else 1)).to(x)
         angles = 9 * random(*[batch] * by_sample, tokens, heads if by_head else 1, pairs).to(device, torch.float64)
-        rope = pairing and Rope(angles.cos(), angles.sin(), pairing != "neighbours", at_end)
+        second = ((angles + 1).cos(), (angles + 1).sin()) if by_channel else None
+        rope = pairing and Rope(angles.cos(), angles.sin(), pairing != "neighbours", at_end, second)
         return x if is_packed else x.contiguous(), Norm(weight, bias if has_bias else None, 1e-6), rope
 
     return make
@@ -83,7 +86,23 @@ def test_the_kernel_errs_no_more_than_pytorch(kernel_device, poison, dtype, make
     assert (norm_rope(x, norm, rope) - exact).abs().max() <= 2 * (expected(x, norm, rope) - exact).abs().max() + 1e-6
 
 
+def with_own_angles(model):
+    """Adds noise to every input of each layer, so that a pair's two channels no longer share an angle."""
+
+    def noisy(x):
+        if not isinstance(x, torch.Tensor) or not x.is_floating_point():
+            return x
+        return x + torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x) / 3
+
+    def hook(layer, args, kwargs):
+        return map_leaves(noisy, args), {name: map_leaves(noisy, x) for name, x in kwargs.items()}
+
+    for _, layer in attention_layers(model):
+        layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+
 CHANGES = {
+    "own angles": with_own_angles,
     "plain": lambda model: None,
     "fused projections": lambda model: model.fuse_qkv_projections(),
     "lora": lambda model: model.add_adapter(peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)),
@@ -108,6 +127,7 @@ def with_unlike_norms(name):
     [
         *((name, "plain") for name in MODELS if name != "allegro"),  # It has no norms.
         *((name, "fused projections") for name in ("wan", "cogvideox", "minimax_h3")),
+        *((name, "own angles") for name in ("wan", "helios", "cogvideox", "ltx", "minimax_h3", "kandinsky_s2v")),
         ("wan", "lora"),
     ],
 )

@@ -20,3 +20,4 @@ class Rope(NamedTuple):
     sin: Tensor
     split: bool = False  # Pair i is channels i and i + pairs, and not 2i and 2i + 1.
     at_end: bool = False  # The angles are those of the last tokens, and not of the first.
+    second: tuple[Tensor, Tensor] | None = None  # cos and sin for each pair's second channel, if it has its own

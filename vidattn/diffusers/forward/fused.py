@@ -20,6 +20,7 @@ from torch.nn import functional as F
 
 from vidattn.core.derivatives import in_forward_mode
 from vidattn.core.norm_rope import Norm, Rope
+from vidattn.core.records import map_leaves
 from vidattn.core.torch_internals import has_forward_hooks, in_transform, may_be_checkpointed, outer_modes
 from vidattn.diffusers.extra import LazyModule
 from vidattn.diffusers.models.ropes import PROCESSORS, NormRopeCode
@@ -94,7 +95,7 @@ def _stock_norm(module: Any, x: Tensor) -> Norm | None:
 
 
 def _fits(rope: Rope, tokens: int, head_size: int) -> bool:
-    if not (_is_plain(rope.cos) and _is_plain(rope.sin) and rope.cos.shape == rope.sin.shape):
+    if not all(_is_plain(x) and x.shape == rope.cos.shape for x in (rope.cos, rope.sin, *(rope.second or ()))):
         return False
     channels = 2 * rope.cos.shape[-1]
     fills_head = channels <= head_size if rope.split else channels == head_size
@@ -131,7 +132,7 @@ def fused_arguments(processor: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         rope = None if angles[0] is None else code.rope(attn, *angles)
         if rope is None or not _fits(rope, x.shape[-2], head_size):
             return None
-        rope = rope._replace(cos=rope.cos.to(x.device), sin=rope.sin.to(x.device))
+        rope = map_leaves(lambda each: each.to(x.device) if isinstance(each, Tensor) else each, rope)
     layer = object.__new__(type(attn))
     kernels = (functools.partial(_run_kernel, code.axes, head_size, norm, rope) for norm in (q_norm, k_norm))
     vars(layer).update(vars(attn) | dict(zip(code.norms, kernels, strict=True)))

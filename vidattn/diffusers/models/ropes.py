@@ -14,14 +14,19 @@ from vidattn.diffusers.internals import H3_ROPE
 Tables = tuple[Tensor, Tensor]  # cos and sin
 
 
-def _neighbours(attn: Any, tables: Tables) -> Rope:
-    """Takes `[..., S, H or 1, D]`, with each angle in two adjacent channels."""
+def _wan(attn: Any, tables: Tables) -> Rope:
+    """Takes `[..., S, 1, D]`, of which the stock code reads one cos and one sin for each pair."""
     return Rope(tables[0][..., ::2], tables[1][..., 1::2])
 
 
+def _neighbours(cos: Tensor, sin: Tensor) -> Rope:
+    """Takes `[..., S, H or 1, D]`, where adjacent channels form a pair."""
+    return Rope(cos[..., ::2], sin[..., ::2], second=(cos[..., 1::2], sin[..., 1::2]))
+
+
 def _for_all_heads(attn: Any, tables: Tables) -> Rope:
-    """Takes `[..., S, D]`, with each angle in two adjacent channels."""
-    return _neighbours(attn, (tables[0].unsqueeze(-2), tables[1].unsqueeze(-2)))
+    """Takes `[..., S, D]`."""
+    return _neighbours(*(x.unsqueeze(-2) for x in tables))
 
 
 def _after_text(attn: Any, tables: Tables) -> Rope:
@@ -30,20 +35,19 @@ def _after_text(attn: Any, tables: Tables) -> Rope:
 
 def _helios(attn: Any, tables: Tensor) -> Rope:
     """Takes `[B, S, 2 * D]`: cos and then sin."""
-    cos, sin = tables.chunk(2, -1)
-    return _for_all_heads(attn, (cos, sin))
+    cos, sin = tables.unsqueeze(-2).chunk(2, -1)
+    return _wan(attn, (cos, sin))
 
 
 def _halves(attn: Any, tables: Tables) -> Rope:
-    """Takes `[S, rotated channels]`, whose two halves are alike."""
-    cos, sin = (x[:, None, : x.shape[1] // 2] for x in tables)
-    return Rope(cos, sin, split=True)
+    """Takes `[S, rotated channels]`, where each channel of the first half forms a pair with one of the second."""
+    (cos, second_cos), (sin, second_sin) = (x.unsqueeze(-2).chunk(2, -1) for x in tables)
+    return Rope(cos, sin, split=True, second=(second_cos, second_sin))
 
 
 def _ltx(attn: Any, tables: Tables) -> Rope:
-    """Takes `[B, S, H * D]`, with each angle in two adjacent channels."""
-    cos, sin = (x.unflatten(-1, (attn.heads, -1)) for x in tables)
-    return _neighbours(attn, (cos, sin))
+    """Takes `[B, S, H * D]`."""
+    return _neighbours(*(x.unflatten(-1, (attn.heads, -1)) for x in tables))
 
 
 def _ltx2(attn: Any, tables: Tables, for_keys: Tables | None) -> Rope | None:
@@ -63,7 +67,9 @@ def _anyflow(attn: Any, tables: dict[str, Tensor]) -> Rope | None:
 
 def _matrices(attn: Any, matrices: Tensor, *for_keys: Tensor) -> Rope | None:
     """Takes `[..., S, 1, D / 2, 2, 2]`."""
-    return Rope(matrices[..., 0, 0], matrices[..., 1, 0]) if all(x is matrices for x in for_keys) else None
+    if any(x is not matrices for x in for_keys):
+        return None
+    return Rope(matrices[..., 0, 0], -matrices[..., 0, 1], second=(matrices[..., 1, 1], matrices[..., 1, 0]))
 
 
 class NormRopeCode(NamedTuple):
@@ -120,6 +126,6 @@ PROCESSORS = {
     "MochiAttnProcessor2_0": NormRopeCode("f97a28f0", (), _IMAGE, lambda attn, tables: Rope(*tables)),
     "MotifVideoAttnProcessor2_0": NormRopeCode("286a9f33 8ef59bdf", _APPLY, _IMAGE, _for_all_heads),
     "PAN2AttnProcessor": NormRopeCode("a3e1ec05 1079e44b", _APPLY, _ROTARY, _for_all_heads),
-    "SkyReelsV2AttnProcessor": NormRopeCode("bef05f29", (), _ROTARY, _neighbours, "BSC"),
-    "WanAttnProcessor": NormRopeCode("11f2c660", (), _ROTARY, _neighbours, "BSC"),
+    "SkyReelsV2AttnProcessor": NormRopeCode("bef05f29", (), _ROTARY, _wan, "BSC"),
+    "WanAttnProcessor": NormRopeCode("11f2c660", (), _ROTARY, _wan, "BSC"),
 }

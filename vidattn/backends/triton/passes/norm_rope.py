@@ -56,6 +56,15 @@ def _store_pairs(starts: tl.tensor, first: tl.tensor, second: tl.tensor, live: t
 
 
 @triton.jit
+def _load_angles(
+    cos: Rows, sin: Rows, batch: tl.tensor, token: tl.tensor, heads: tl.tensor, pairs: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    cosines = tl.load(_starts(cos, batch, token, heads) + pairs * cos.dim, live, 1.0)
+    sines = tl.load(_starts(sin, batch, token, heads) + pairs * sin.dim, live, 0.0)
+    return cosines.to(tl.float32), sines.to(tl.float32)
+
+
+@triton.jit
 def _mean(pair_sums: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Returns the mean over the channels that one norm covers."""
     if cfg.ACROSS_HEADS:
@@ -72,6 +81,8 @@ def _norm_rope_kernel(
     bias: Rows | None,
     cos: Rows | None,
     sin: Rows | None,
+    second_cos: Rows | None,
+    second_sin: Rows | None,
     tokens: tl.tensor,
     first_rotated: tl.tensor,
     rotated_tokens: tl.tensor,
@@ -101,9 +112,11 @@ def _norm_rope_kernel(
         first, second = first.to(dtype).to(tl.float32), second.to(dtype).to(tl.float32)
         place, rows = token - first_rotated, heads if cfg.ANGLES_BY_HEAD else one
         rotated = (rows[:, None] < cfg.HEADS) & (pairs < cfg.ROTATED) & (place >= 0) & (place < rotated_tokens)
-        cosines = tl.load(_starts(cos, batch, place, rows) + pairs * cos.dim, rotated, 1.0).to(tl.float32)
-        sines = tl.load(_starts(sin, batch, place, rows) + pairs * sin.dim, rotated, 0.0).to(tl.float32)
-        first, second = first * cosines - second * sines, first * sines + second * cosines
+        cosines, sines = _load_angles(cos, sin, batch, place, rows, pairs, rotated)
+        turned = first * cosines - second * sines
+        if second_cos is not None and second_sin is not None:
+            cosines, sines = _load_angles(second_cos, second_sin, batch, place, rows, pairs, rotated)
+        first, second = turned, first * sines + second * cosines
     _store_pairs(_starts(out, batch, token, heads), first.to(dtype), second.to(dtype), live, cfg)
 
 
@@ -126,7 +139,8 @@ def norm_rope(plan: Plan, x: Tensor, norm: Norm, rope: Rope | None) -> list[Tens
         ANGLES_BY_HEAD=angle_heads > 1,
     )
     factors = [None if y is None else rows_of(plan.contiguous(y).view(1, 1, -1, size)) for y in norm[:2]]
-    angles = [None, None] if rope is None else [rows_of(y.expand(batch, count, heads, -1)) for y in rope[:2]]
+    tables = (None,) * 4 if rope is None else (rope.cos, rope.sin, *(rope.second or (None, None)))
+    angles = [None if y is None else rows_of(y.expand(batch, count, heads, -1)) for y in tables]
     span = tokens - count if rope is not None and rope.at_end else 0, count
     arguments = rows_of(x), rows_of(out), *factors, *angles, tokens, *span, norm.eps, cfg
     warps = min(8, cdiv(block_h * block_d, 512))
